@@ -1,0 +1,163 @@
+/* The CPU thread pool.
+ *
+ * The caller works too, and never waits for a worker that has not woken up. Each thread starts on its own share of
+ * the groups, which keeps data in one core's cache from step to step, and then takes from the others' shares.
+ * Workers spin briefly and then sleep, so they do not fight another library's threads for the cores.
+ */
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <time.h>
+
+#define MAX_THREADS 256
+#define SPIN_NANOSECONDS 100000
+/* Work, in elements, that pays for one more thread. */
+#define WORK_PER_THREAD 16384
+
+typedef void (*kernel_fn)(const int64_t *table, int64_t group);
+typedef struct { kernel_fn kernel; const int64_t *table; int64_t groups, work; } command;
+
+/* Kernels need round-to-nearest with subnormals, whatever mode another library has left the thread in. */
+#if defined(__x86_64__)
+typedef unsigned fp_mode;
+#define IEEE_MODE 0x1F80u
+static fp_mode get_mode(void) { return __builtin_ia32_stmxcsr(); }
+static void set_mode(fp_mode mode) { __builtin_ia32_ldmxcsr(mode); }
+static void relax(void) { __builtin_ia32_pause(); }
+#elif defined(__aarch64__)
+typedef uint64_t fp_mode;
+#define IEEE_MODE 0
+static fp_mode get_mode(void) { fp_mode mode; __asm__ volatile("mrs %0, fpcr" : "=r"(mode)); return mode; }
+static void set_mode(fp_mode mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+static void relax(void) { __asm__ volatile("yield"); }
+#else
+typedef int fp_mode;
+#define IEEE_MODE 0
+static fp_mode get_mode(void) { return 0; }
+static void set_mode(fp_mode mode) { (void)mode; }
+static void relax(void) {}
+#endif
+
+static struct { _Alignas(128) _Atomic int64_t next; int64_t end; } shares[MAX_THREADS];
+static command current;
+static int team, started;
+static _Atomic int limit = 1, busy, inside, sleepers;
+/* Odd while a command is open to workers. */
+static _Alignas(128) _Atomic uint64_t epoch;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
+
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * (int64_t)1000000000 + time.tv_nsec;
+}
+
+static void work(int self) {
+    for (int turn = 0; turn < team; turn++) {
+        const int share = (self + turn) % team;
+        const int64_t end = shares[share].end;
+        for (;;) {
+            /* Claim a 16th of what is left: few atomic operations, and still an even finish. */
+            const int64_t left = end - atomic_load_explicit(&shares[share].next, memory_order_relaxed);
+            if (left <= 0) break;
+            const int64_t count = left > 1024 ? 64 : 1 + left / 16;
+            int64_t group = atomic_fetch_add_explicit(&shares[share].next, count, memory_order_relaxed);
+            for (const int64_t stop = group + count; group < stop && group < end; group++)
+                current.kernel(current.table, group);
+        }
+    }
+}
+
+static uint64_t await_command(uint64_t seen, int spin) {
+    uint64_t found;
+    for (const int64_t deadline = now() + SPIN_NANOSECONDS; spin && now() < deadline;) {
+        for (int i = 0; i < 16; i++) {
+            if ((found = epoch) != seen && found & 1) return found;
+            relax();
+        }
+    }
+    pthread_mutex_lock(&lock);
+    sleepers++;
+    /* Waking for a command that has already closed is still worth it: the next one finds this thread spinning. */
+    while ((found = epoch) <= seen + (seen & 1)) pthread_cond_wait(&wake, &lock);
+    sleepers--;
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+
+static void *worker(void *argument) {
+    const int self = (int)(intptr_t)argument;
+    set_mode(IEEE_MODE);
+    for (uint64_t seen = 0;;) {
+        seen = await_command(seen, self < limit);
+        inside++;
+        if (seen & 1 && epoch == seen && self < team) work(self);
+        inside--;
+    }
+    return 0;
+}
+
+static void start_workers(int wanted) {
+    /* Signals belong to Python's threads. */
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    pthread_attr_setstacksize(&attributes, 2 << 20);
+    for (pthread_t thread; started < wanted; started++)
+        if (pthread_create(&thread, &attributes, worker, (void *)(intptr_t)(started + 1))) break;
+    pthread_attr_destroy(&attributes);
+    pthread_sigmask(SIG_SETMASK, &before, 0);
+}
+
+static void run(const command *job) {
+    int64_t threads = job->work / WORK_PER_THREAD;
+    if (threads > job->groups) threads = job->groups;
+    if (threads > limit) threads = limit;
+    /* A second caller does its own work rather than wait for the pool. */
+    if (threads < 2 || atomic_exchange(&busy, 1)) {
+        for (int64_t group = 0; group < job->groups; group++) job->kernel(job->table, group);
+        return;
+    }
+    if (started < threads - 1) start_workers((int)threads - 1);
+    current = *job;
+    team = (int)threads;
+    for (int i = 0; i < team; i++) {
+        atomic_store_explicit(&shares[i].next, job->groups * i / team, memory_order_relaxed);
+        shares[i].end = job->groups * (i + 1) / team;
+    }
+    epoch++;
+    if (sleepers) {
+        pthread_mutex_lock(&lock);
+        pthread_mutex_unlock(&lock);
+        pthread_cond_broadcast(&wake);
+    }
+    work(0);
+    epoch++;
+    for (int spins = 0; inside; spins++) spins < 2000 ? relax() : (void)sched_yield();
+    busy = 0;
+}
+
+void tercet_run_all(const command *commands, int count) {
+    const fp_mode before = get_mode();
+    set_mode(IEEE_MODE);
+    for (int i = 0; i < count; i++) run(&commands[i]);
+    set_mode(before);
+}
+
+void tercet_set_threads(int threads) { limit = threads; }
+
+/* A forked child has none of the workers, and its copies of the locks may be held. */
+static void forget_workers(void) {
+    started = busy = inside = sleepers = 0;
+    epoch += epoch & 1;
+    pthread_mutex_init(&lock, 0);
+    pthread_cond_init(&wake, 0);
+}
+
+__attribute__((constructor)) static void on_load(void) { pthread_atfork(0, 0, forget_workers); }

@@ -1,0 +1,69 @@
+"""The disk cache of compiled kernels.
+
+An entry is a folder named after everything that went into the build, holding a file named after its own checksum.
+Files appear by an atomic rename and are verified before use, so no lock is needed and no damage outlasts a run.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+
+def cache_folder() -> Path | None:
+    """The folder, unless others could plant code in it."""
+    try:
+        if chosen := os.environ.get("TERCET_CACHE_DIR"):
+            folder = Path(chosen).expanduser().absolute()
+        elif base := os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"):
+            folder = Path(base).absolute() / "tercet"
+        else:
+            folder = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "tercet"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except (OSError, RuntimeError):
+        return None
+    if sys.platform != "win32" and (status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o002):
+        return None
+    return folder
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+class CacheEntry:
+    def __init__(self, suffix: str, *ingredients: str) -> None:
+        root = cache_folder()
+        self._suffix = suffix
+        self._folder = root and root / "kernels" / _digest("\0".join(ingredients).encode("utf-8", "surrogateescape"))
+
+    def find(self) -> Path | None:
+        with suppress(OSError):
+            for path in self._folder.iterdir() if self._folder else ():
+                if path.suffix == self._suffix and _digest(path.read_bytes()) == path.stem:
+                    return path
+        return None
+
+    def store(self, binary: bytes) -> Path | None:
+        """The stored file, or None if the cache cannot be written."""
+        if self._folder is None:
+            return None
+        path, partial = self._folder / (_digest(binary) + self._suffix), None
+        try:
+            self._folder.parent.mkdir(mode=0o755, exist_ok=True)
+            self._folder.mkdir(mode=0o755, exist_ok=True)
+            descriptor, partial = tempfile.mkstemp(".partial", dir=self._folder)
+            with open(descriptor, "wb") as file:
+                file.write(binary)
+            os.replace(partial, path)
+        except OSError:
+            if partial is not None:
+                with suppress(OSError):
+                    os.unlink(partial)
+            return None
+        return path

@@ -1,0 +1,89 @@
+"""The CPU back end: generated C, built for this processor and run on a small thread pool."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..kernels.kernel import ENTRY, Kernel, Launch
+from . import processor
+from .compiler import first_working
+from .host import HostDevice
+from .probe import is_exact
+from .protocol import Buffer, Command, DeviceError, DeviceInfo, compile_error
+
+MAX_THREADS = 256
+_pack_command = struct.Struct("PPqq").pack
+# In CPython, where the data of a bytes object starts; asking ctypes costs as much as a small kernel.
+_BYTES_OFFSET = bytes.__basicsize__ - 1
+
+
+def check_threads(count: object, argument: str) -> int:
+    if isinstance(count, bool) or not isinstance(count, int) or not 1 <= count <= MAX_THREADS:
+        raise ValueError(f"{argument}: got {count!r}, expected a whole number from 1 to {MAX_THREADS}")
+    return count
+
+
+def default_threads() -> int:
+    text = os.environ.get("TERCET_NUM_THREADS", "").strip()
+    if not text:
+        return min(processor.usable_cores(), MAX_THREADS)
+    return check_threads(int(text) if text.isdecimal() else text, "TERCET_NUM_THREADS")
+
+
+class _Commands:
+    """An array of pool.c's `command` structs, and whatever they point to."""
+
+    __slots__ = ("count", "held", "run_all", "structs")
+
+    def __init__(self, run_all: Any, structs: bytes, count: int, held: object) -> None:
+        self.run_all = run_all
+        self.structs = structs
+        self.count = count
+        self.held = held
+
+    def __call__(self) -> None:
+        self.run_all(self.structs, self.count)
+
+
+class CpuDevice(HostDevice):
+    def __init__(self) -> None:
+        threads = default_threads()
+        folder = Path(__file__).parent / "c"
+        source = "\n".join((folder / name).read_text(encoding="utf-8") for name in ("pool.c", "survey.c"))
+        self._compiler, self.runtime = first_working(source)
+        self._run_all = self.runtime.tercet_run_all
+        self._run_all.restype = None
+        self.set_threads(threads)
+        description = f"{processor.identity()[0]}, compiled by {self._compiler.name}"
+        self.info = DeviceInfo("cpu", description, "host", "cpu", exact=False)
+        self.info = replace(self.info, exact=is_exact(self))
+
+    def set_threads(self, count: int) -> None:
+        self.threads = count
+        self.runtime.tercet_set_threads(count)
+
+    def compile(self, kernel: Kernel) -> int:
+        source = kernel.source("c", "cpu")
+        try:
+            library = self._compiler.load(source)
+        except DeviceError as error:
+            raise compile_error("cpu", str(error), source) from None
+        # ctypes never unloads a library, so the address stays good.
+        return ctypes.cast(library[ENTRY], ctypes.c_void_p).value or 0
+
+    def bind(self, program: int, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:
+        table = launch.table([buffer[1] for buffer in buffers], scalars)
+        command = _pack_command(program, id(table) + _BYTES_OFFSET, launch.groups, launch.work)
+        return _Commands(self._run_all, command, 1, (table, tuple(buffers)))
+
+    def batch(self, commands: Sequence[Command]) -> Command:
+        own = [command for command in commands if isinstance(command, _Commands)]
+        if len(own) < len(commands):
+            return super().batch(commands)
+        return _Commands(self._run_all, b"".join(c.structs for c in own), sum(c.count for c in own), own)

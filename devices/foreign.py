@@ -1,0 +1,93 @@
+"""Views of other libraries' arrays. A library is looked at only if the caller has imported it."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..kernels.layout import Layout
+from .protocol import Buffer, Device
+from .registry import host_device, open_device, opened_devices
+from .strides import layout_of
+from .view import View
+
+
+def is_instance(array: object, module: str, name: str) -> bool:
+    return isinstance(array, getattr(sys.modules.get(module), name, ()))
+
+
+def view_of(array: Any, argument: str, near: Device | None = None) -> View:
+    """The memory of a Matrix or of another library's array. Host memory goes to `near` if that can use it."""
+    if type(own := getattr(array, "_view", None)) is View:
+        return own
+    try:
+        view = _adopt(array, near)
+    except (TypeError, ValueError) as error:
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{argument}: {error}") from None
+    if view is None:
+        raise TypeError(
+            f"{argument}: got {type(array).__name__}, expected a Matrix or a NumPy, CuPy, PyOpenCL or PyTorch array"
+        )
+    return view
+
+
+def _host(near: Device | None) -> Device:
+    return near if near is not None and near.info.memory == "host" else host_device()
+
+
+def _adopt(array: Any, near: Device | None) -> View | None:
+    if isinstance(array, np.ndarray):
+        if is_instance(array, "numpy.ma", "MaskedArray"):
+            raise TypeError("got a masked array, whose mask would be ignored; expected a plain one")
+        address = array.__array_interface__["data"][0]
+        layout = layout_of(array.dtype, array.shape, array.strides, address)
+        return View(_host(near), Buffer(array, address), layout, array.flags.writeable)
+    if is_instance(array, "torch", "Tensor"):
+        return _adopt_tensor(array, near)
+    if is_instance(array, "cupy", "ndarray"):
+        candidates = [open_device("cuda", array.data.device_id)]
+    elif is_instance(array, "pyopencl.array", "Array"):
+        from .opencl import owner_of
+
+        candidates = [owner_of(array)]
+    else:
+        candidates = opened_devices()
+    for device in candidates if near is None else [near, *candidates]:
+        if (adopted := device.adopt(array)) is not None:
+            return View(device, *adopted)
+    return None
+
+
+def _adopt_tensor(tensor: Any, near: Device | None) -> View:
+    torch = sys.modules["torch"]
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"got a sparse or nested tensor ({tensor.layout}), expected a dense one; use .to_dense()")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("got a lazily conjugated or negated tensor; use .resolve_conj() and .resolve_neg()")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"got a {type(tensor).__name__}, which has no memory of its own; expected a plain tensor")
+    if tensor.is_cpu:
+        device = _host(near)
+    elif tensor.is_cuda and torch.version.hip is None:
+        device = open_device("cuda", index := tensor.get_device())
+        # The private function is some fifty times faster, and this runs at every launch.
+        raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream)
+        device.turn.other_stream = partial(raw_stream, index)  # type: ignore[attr-defined]
+    else:
+        raise ValueError(f"got a tensor on {tensor.device}, expected one on the CPU or an NVIDIA GPU")
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    layout = Layout(dtype, tuple(tensor.shape), tuple(tensor.stride()))
+    address = tensor.data_ptr()
+    if layout.size and (not address or address % dtype.alignment):
+        raise ValueError("got a tensor whose memory is missing or not aligned, expected an ordinary one")
+    # The storage, because assigning to `.data` would free it from under the tensor.
+    return View(device, Buffer(tensor.untyped_storage(), address), layout)
+
+
+def mark_written(tensors: list[Any]) -> None:
+    """Tell PyTorch's autograd about a write, so that a stale backward pass fails instead of being wrong."""
+    if tensors:
+        sys.modules["torch"].autograd.graph.increment_version(tensors)

@@ -1,0 +1,110 @@
+"""Host memory, which the cpu and numpy devices share, and the numpy device."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..kernels.dtypes import Array
+from ..kernels.evaluate import host_array
+from ..kernels.kernel import Kernel, Launch
+from ..kernels.layout import Layout
+from .protocol import Buffer, Command, Device, DeviceInfo, out_of_memory
+
+_ALIGNMENT = 64
+# malloc recycles small blocks well. It maps large ones afresh, and touching new pages costs more than most kernels.
+_SMALL_BYTES = 1 << 12
+_POOL_BYTES = 1 << 29
+_SMALL_TYPES = [ctypes.c_char * (1 << bits) for bits in range(_SMALL_BYTES.bit_length())]
+
+
+class _Block:
+    """Pooled memory, which returns to the pool when its last user lets go."""
+
+    __slots__ = ("memory", "pool")
+
+    def __init__(self, pool: _Pool, memory: tuple[Array, int]) -> None:
+        self.pool = pool
+        self.memory = memory
+
+    def __del__(self) -> None:
+        self.pool.give_back(self.memory)
+
+
+class _Pool:
+    """Free blocks by size. It takes no lock, because a block may come back in the middle of any other call."""
+
+    def __init__(self) -> None:
+        self._free: dict[int, list[tuple[Array, int]]] = {}
+        self._held = 0
+
+    def take(self, nbytes: int) -> Buffer:
+        # Rounded up by an eighth at most, so that similar sizes share blocks.
+        grain = 1 << nbytes.bit_length() - 4 if nbytes <= _POOL_BYTES else 1
+        size = -(-nbytes // grain) * grain + _ALIGNMENT
+        try:
+            memory = self._free[size].pop()
+            self._held -= size
+        except (KeyError, IndexError):
+            array = np.empty(size, np.uint8)
+            memory = array, -(-array.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+        return Buffer(_Block(self, memory), memory[1])
+
+    def give_back(self, memory: tuple[Array, int], limit: int = _POOL_BYTES) -> None:
+        size = memory[0].size
+        if size <= limit:
+            if self._held + size > limit:
+                self.clear()
+            self._held += size
+            self._free.setdefault(size, []).append(memory)
+
+    def clear(self) -> None:
+        self._free, self._held = {}, 0
+
+
+_pool = _Pool()
+
+
+class HostDevice(Device):
+    def allocate(self, nbytes: int) -> Buffer:
+        if nbytes <= _SMALL_BYTES:
+            memory = _SMALL_TYPES[(nbytes - 1 | 31).bit_length()]()
+            return Buffer(memory, ctypes.addressof(memory))
+        for _ in range(2):
+            try:
+                return _pool.take(nbytes)
+            except (MemoryError, ValueError, OverflowError):
+                _pool.clear()
+        raise out_of_memory(self, nbytes)
+
+    def write(self, buffer: Buffer, data: bytes | Array) -> None:
+        ctypes.memmove(buffer.address, data if isinstance(data, bytes) else data.ctypes.data, len(data))
+
+    def read(self, buffer: Buffer, out: Array) -> None:
+        ctypes.memmove(out.ctypes.data, buffer.address, len(out))
+
+    def synchronize(self) -> None:
+        """Commands have finished when they return."""
+
+    def release_memory(self) -> None:
+        _pool.clear()
+
+    def export(self, buffer: Buffer, layout: Layout) -> Array:
+        return host_array(buffer.address, layout, buffer.handle)
+
+
+class NumpyDevice(HostDevice):
+    """Evaluates kernels with NumPy. It needs no compiler, and is several times slower than one."""
+
+    def __init__(self) -> None:
+        self.info = DeviceInfo("numpy", f"NumPy {np.__version__}, no compiler", "host", "cpu", exact=False)
+
+    def compile(self, kernel: Kernel) -> Any:
+        return kernel
+
+    def bind(self, program: Any, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:
+        held = tuple(buffers)
+        return lambda: program.evaluate(launch, [buffer.address for buffer in held], scalars)

@@ -1,0 +1,257 @@
+"""The OpenCL back end, through PyOpenCL."""
+
+from __future__ import annotations
+
+import atexit
+import struct
+import threading
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array
+import pyopencl.tools
+
+from ..kernels.dtypes import Array
+from ..kernels.kernel import BUFFER_SHIFT, ENTRY, GROUP_SIZE, MAX_ARRAYS, Kernel, Launch, Schedule
+from ..kernels.layout import Layout
+from .forks import ForkGuard
+from .probe import is_exact
+from .protocol import Buffer, Command, Device, DeviceError, DeviceInfo, compile_error, out_of_memory
+from .strides import layout_of
+
+_POOL_BYTES = 1 << 28
+_EXACT_FLAGS = cl.device_fp_config.DENORM | cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+_OUT_OF_MEMORY = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_RESOURCES", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
+
+_fork = ForkGuard("OpenCL")
+_by_queue: weakref.WeakValueDictionary[int, OpenCLDevice] = weakref.WeakValueDictionary()
+# Devices for users' queues would otherwise be rebuilt, kernels and all, between one call and the next.
+_recent: deque[OpenCLDevice] = deque(maxlen=8)
+_opening = threading.Lock()
+
+
+def _hardware() -> list[Any]:
+    """GPUs first, and among equals those that can be exact."""
+    _fork.check()
+    found = []
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        platforms = []
+    for platform in platforms:
+        try:
+            found += [device for device in platform.get_devices() if device.available and device.compiler_available]
+        except cl.Error:
+            continue
+    return sorted(found, key=lambda d: (not _is_gpu(d), d.single_fp_config & _EXACT_FLAGS != _EXACT_FLAGS))
+
+
+def _is_gpu(hardware: Any) -> bool:
+    return bool(hardware.type & cl.device_type.GPU)
+
+
+def devices() -> list[Callable[[], Device]]:
+    found = _hardware()
+    if not found:
+        raise DeviceError(
+            "no OpenCL driver offers a device; install your GPU's driver, or PoCL for the CPU "
+            "(pocl-opencl-icd on Debian, or pip install 'pyopencl[pocl]')"
+        )
+    return [partial(_open, hardware, f"opencl:{index}") for index, hardware in enumerate(found)]
+
+
+def gpu_count() -> int:
+    return sum(map(_is_gpu, _hardware()))
+
+
+def _open(hardware: Any, name: str) -> Device:
+    try:
+        return OpenCLDevice(cl.CommandQueue(cl.Context([hardware])), name)
+    except cl.Error as error:
+        raise DeviceError(f"the driver of {hardware.name.strip()} failed: {error}") from None
+
+
+def owner_of(array: Any) -> Device:
+    """The device that works in a PyOpenCL array's own context and queue."""
+    queue = array.queue
+    if queue is None:
+        raise ValueError("got a PyOpenCL array with no queue, expected one with a queue; use array.with_queue(queue)")
+    _fork.check()
+    with _opening:
+        device = _by_queue.get(queue.int_ptr)
+        if device is None:
+            _recent.append(device := OpenCLDevice(queue, f"opencl (queue {queue.int_ptr:#x})"))
+    return device
+
+
+def _schedule_for(hardware: Any) -> Schedule:
+    # Mesa's llvmpipe is a GPU in software: its SIMD runs across work-items.
+    is_wide = _is_gpu(hardware) or not hardware.type & cl.device_type.CPU or "llvmpipe" in hardware.name
+    return "gpu" if is_wide and hardware.max_work_group_size >= GROUP_SIZE["gpu"] else "cpu"
+
+
+class OpenCLDevice(Device):
+    def __init__(self, queue: Any, name: str, schedule: Schedule | None = None) -> None:
+        _fork.check()
+        if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+            raise ValueError("got an out-of-order OpenCL queue, expected an in-order one, which is the default")
+        hardware = queue.device
+        #: The `pyopencl.CommandQueue` on which all of this device's work is queued.
+        self.queue = queue
+        self._context = queue.context
+        self._allocator = pyopencl.tools.ImmediateAllocator(queue)
+        self._pool = pyopencl.tools.MemoryPool(self._allocator)
+        # Dropping the event of a write waits for it, so a few are kept.
+        self._writes: deque[Any] = deque(maxlen=64)
+        self._lock = threading.Lock()
+        self._options = ["-cl-std=CL1.2", "-w"]
+        if hardware.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        self.info = DeviceInfo(
+            name,
+            f"{hardware.name.strip()}, {hardware.platform.name.strip()}",
+            "opaque",
+            schedule or _schedule_for(hardware),
+            exact=False,
+            float64="cl_khr_fp64" in hardware.extensions.split(),
+            max_buffer=hardware.max_mem_alloc_size,
+            dialect="opencl",
+        )
+        self._unused = self._allocator(16)
+        if hardware.single_fp_config & _EXACT_FLAGS == _EXACT_FLAGS:
+            self.info = replace(self.info, exact=is_exact(self))
+        _by_queue[queue.int_ptr] = self
+
+    def allocate(self, nbytes: int) -> Buffer:
+        _fork.check()
+        if self._pool.managed_bytes - self._pool.active_bytes > 2 * _POOL_BYTES:
+            self._pool.free_held()
+        # The pool rounds sizes up, which a large buffer cannot afford.
+        allocator = self._pool if nbytes <= min(_POOL_BYTES, self.info.max_buffer // 2) else self._allocator
+        for _ in range(2 if nbytes <= self.info.max_buffer else 0):
+            try:
+                return Buffer(allocator(max(nbytes, 1)), 0)
+            except cl.Error as error:
+                if not any(status in str(error) for status in _OUT_OF_MEMORY):
+                    raise
+                self.synchronize()
+                self.release_memory()
+        raise out_of_memory(self, nbytes)
+
+    def write(self, buffer: Buffer, data: bytes | Array) -> None:
+        _fork.check()
+        is_immutable = isinstance(data, bytes)
+        event = cl.enqueue_copy(
+            self.queue, buffer.handle, data, dst_offset=buffer.address, is_blocking=not is_immutable
+        )
+        if is_immutable:
+            self._writes.append(event)
+
+    def read(self, buffer: Buffer, out: Array) -> None:
+        _fork.check()
+        cl.enqueue_copy(self.queue, out, buffer.handle, src_offset=buffer.address)
+
+    def compile(self, kernel: Kernel) -> Any:
+        _fork.check()
+        source = kernel.source("opencl", self.info.schedule)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", cl.CompilerWarning)
+                built = cl.Program(self._context, source).build(self._options, devices=[self.queue.device])
+            return cl.Kernel(built, ENTRY)
+        except cl.Error as error:
+            raise compile_error(self.info.name, str(error), source) from None
+
+    def bind(self, program: Any, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:
+        _fork.check()
+        addresses: list[int] = []
+        runs = list(_share_arguments(launch, buffers, addresses))
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        table = cl.Buffer(self._context, flags, hostbuf=launch.table(addresses, scalars))
+        size = GROUP_SIZE[self.info.schedule]
+        ends = [first for first, _ in runs[1:]] + [launch.groups]
+        calls = [
+            (
+                (end - first) * size,
+                (table, struct.pack("q", first), *handles, *[self._unused] * (MAX_ARRAYS - len(handles))),
+            )
+            for (first, handles), end in zip(runs, ends)
+        ]
+
+        def run(held: object = tuple(buffers)) -> None:
+            _fork.check()
+            # A kernel object holds its arguments, so threads take turns.
+            with self._lock:
+                for items, arguments in calls:
+                    for position, argument in enumerate(arguments):
+                        program.set_arg(position, argument)
+                    cl.enqueue_nd_range_kernel(self.queue, program, (items,), (size,))
+            self.queue.flush()
+
+        return run
+
+    def synchronize(self) -> None:
+        _fork.check()
+        self.queue.finish()
+        self._writes.clear()
+
+    def release_memory(self) -> None:
+        _fork.check()
+        self._pool.free_held()
+
+    def adopt(self, array: Any) -> tuple[Buffer, Layout] | None:
+        if not isinstance(array, cl.array.Array) or array.queue != self.queue:
+            return None
+        layout = layout_of(array.dtype, array.shape, array.strides, array.offset)
+        memory, offset = array.base_data, array.offset
+        if memory is None:
+            return Buffer(self._unused, 0), layout
+        if not isinstance(memory, cl.MemoryObjectHolder):
+            raise TypeError("got a PyOpenCL array in shared virtual memory, expected one in a buffer")
+        _fork.check()
+        # Work on the array may still be pending on another queue.
+        if pending := [event for event in array.events if event.command_queue != self.queue]:
+            cl.enqueue_barrier(self.queue, wait_for=pending)
+        # Using a sub-buffer beside its parent is undefined, so the parent is used.
+        if (parent := memory.associated_memobject) is not None:
+            memory, offset = parent, offset + memory.offset
+        return Buffer(memory, offset), layout
+
+    def export(self, buffer: Buffer, layout: Layout) -> Any:
+        strides = tuple(stride * layout.dtype.itemsize for stride in layout.strides)
+        return cl.array.Array(
+            self.queue, layout.shape, np.dtype(layout.dtype), data=buffer.handle, offset=buffer.address, strides=strides
+        )
+
+
+def _share_arguments(
+    launch: Launch, buffers: Sequence[Buffer], addresses: list[int]
+) -> Iterator[tuple[int, list[Any]]]:
+    """Split the jobs into runs whose memory fits the kernel's buffer arguments, and append their addresses.
+
+    Gives each run's first group and its handles.
+    """
+    numbers: dict[Any, int] = {}
+    first = 0
+    for job, first_group in enumerate(launch.first_groups):
+        own = buffers[job * launch.arrays : (job + 1) * launch.arrays]
+        if len(numbers) + len({handle for handle, _ in own if handle not in numbers}) > MAX_ARRAYS:
+            yield first, list(numbers)
+            numbers, first = {}, first_group
+        addresses += [(numbers.setdefault(handle, len(numbers)) << BUFFER_SHIFT) + offset for handle, offset in own]
+    yield first, list(numbers)
+
+
+@atexit.register
+def _finish() -> None:
+    """Some drivers crash if they are unloaded while they still compile or run."""
+    if not _fork.is_broken:
+        for device in list(_by_queue.values()):
+            device.synchronize()

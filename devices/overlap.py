@@ -1,0 +1,100 @@
+"""Finds views that share memory."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from types import SimpleNamespace
+
+import numpy as np
+
+from ..kernels.dtypes import Array
+from .view import View
+
+_PAIRWISE_LIMIT = 16
+_SOLVER_WORK = 100_000
+
+
+def address_space(view: View) -> Hashable:
+    """Equal for views whose addresses can be compared."""
+    memory = view.device.info.memory
+    return memory if memory == "host" else view.device.info if memory == "device" else view.buffer.handle  # type: ignore[no-any-return]
+
+
+def byte_range(view: View) -> tuple[int, int]:
+    low, high = view.layout.extent
+    return view.buffer.address + low, view.buffer.address + high
+
+
+def same_elements(a: View, b: View) -> bool:
+    """Whether each index names the same bytes in both, given that they overlap."""
+    return (
+        a.buffer.address == b.buffer.address
+        and a.layout.dtype.itemsize == b.layout.dtype.itemsize
+        and a.layout.shape == b.layout.shape
+        and a.layout.walk() == b.layout.walk()
+    )
+
+
+def _phantom(view: View) -> Array:
+    """An array with the view's addresses, for NumPy's overlap solver only: it must never be read."""
+    size = view.layout.dtype.itemsize
+    interface = {
+        "version": 3,
+        "data": (view.buffer.address + 4096, True),
+        "typestr": f"|V{size}",
+        "shape": view.layout.shape,
+        "strides": tuple(stride * size for stride in view.layout.strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def overlaps(a: View, b: View) -> bool:
+    """Exact, except that strides too tangled to solve quickly count as overlapping."""
+    (a_low, a_high), (b_low, b_high) = byte_range(a), byte_range(b)
+    if max(a_low, b_low) >= min(a_high, b_high) or address_space(a) != address_space(b):
+        return False
+    try:
+        return bool(np.shares_memory(_phantom(a), _phantom(b), _SOLVER_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def find_overlap(views: Sequence[View]) -> tuple[int, int] | None:
+    """The positions of two views that share an element, in about linear time."""
+    spaces: dict[Hashable, list[tuple[int, int, int]]] = {}
+    for position, view in enumerate(views):
+        if view.layout.size:
+            spaces.setdefault(address_space(view), []).append((*byte_range(view), position))
+    for ranges in spaces.values():
+        clusters: list[list[int]] = []
+        end = -1
+        for low, high, position in sorted(ranges):
+            if low >= end:
+                clusters.append([])
+            clusters[-1].append(position)
+            end = max(end, high)
+        for cluster in clusters:
+            if len(cluster) > 1 and (pair := _find_among_interleaved(views, sorted(cluster))):
+                return pair
+    return None
+
+
+def _find_among_interleaved(views: Sequence[View], cluster: list[int]) -> tuple[int, int] | None:
+    if len(cluster) <= _PAIRWISE_LIMIT:
+        return next(((i, j) for i, j in itertools.combinations(cluster, 2) if overlaps(views[i], views[j])), None)
+    # Many interleaved views, such as the columns of one matrix: mark what each one covers.
+    ranges = [byte_range(views[position]) for position in cluster]
+    base = min(low for low, _ in ranges)
+    grain = math.gcd(*(views[p].layout.dtype.itemsize for p in cluster), *(low - base for low, _ in ranges))
+    taken = np.zeros((max(high for _, high in ranges) - base) // grain, np.bool_)
+    for position in cluster:
+        _, buffer, layout, _ = views[position]
+        span = layout.dtype.itemsize // grain
+        strides = (*(stride * span for stride in layout.strides), 1)
+        covered: Array = np.ndarray((*layout.shape, span), np.bool_, taken, (buffer.address - base) // grain, strides)
+        if covered.any():
+            return next(other for other in cluster if overlaps(views[other], views[position])), position
+        covered[...] = True
+    return None

@@ -1,0 +1,41 @@
+"""Finds out whether a device's float32 arithmetic is IEEE 754's, bit for bit."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from ..kernels.dtypes import FLOAT32
+from ..kernels.graph import fma, sqrt
+from ..kernels.layout import Layout
+from ..kernels.map import Map
+from ..kernels.trace import Trace
+from .protocol import Device
+from .view import allocate, download, from_host, run_map
+
+_SAMPLES = 1024
+_RESULTS = 5
+
+
+@cache
+def _probe() -> Map:
+    trace = Trace()
+    a, b, c = (trace.stream(FLOAT32).load() for _ in range(3))
+    for result in (a / b, sqrt(a), fma(a, b, c), a * b + c, a * 2.0**-100 * 2.0**-35 * 2.0**100):
+        trace.stream(FLOAT32).store(result)
+    return Map(trace)
+
+
+def is_exact(device: Device) -> bool:
+    """Try divide, square root, `fma`, a product that must not be fused, and subnormals."""
+    spread = np.arange(1, 2 * _SAMPLES + 1, dtype=np.uint32) * np.uint32(0x9E3779B1)
+    a, b = ((spread >> 9) | 0x3F800000).view(FLOAT32).reshape(2, -1)
+    a[::2] *= 2
+    c = -(a * b)
+    wide = a.astype(np.float64)
+    # Computed in float64, so that a host which flushes float32 subnormals still expects the right thing.
+    expected = [a / b, np.sqrt(a), wide * b + c, np.zeros_like(a), np.rint(wide * 2.0**14) * 2.0**-49]
+    outputs = [allocate(device, Layout.dense(FLOAT32, (_SAMPLES,))) for _ in range(_RESULTS)]
+    run_map(_probe(), [*(from_host(device, operand) for operand in (a, b, c)), *outputs])
+    return all(np.array_equal(download(output), value) for output, value in zip(outputs, expected))

@@ -1,0 +1,137 @@
+"""The `Device` protocol: all that a back end has to supply."""
+
+from __future__ import annotations
+
+import sys
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
+
+from ..kernels.dtypes import Array
+from ..kernels.kernel import Kernel, Launch, Schedule
+from ..kernels.layout import Layout
+
+if TYPE_CHECKING:
+    from .adam import AdamKernel
+
+#: Work that is ready to run, any number of times. Calling it queues the work, in order, and need not wait.
+Command: TypeAlias = Callable[[], object]
+
+
+class DeviceError(RuntimeError):
+    """A device is missing or unusable, or its compiler failed."""
+
+
+class Buffer(NamedTuple):
+    """A place in a device's memory."""
+
+    #: Keeps the memory alive. Where memory is "opaque" it also identifies it, by equality.
+    handle: Any
+    #: A pointer, or where memory is "opaque" a byte offset from the start of the handle's memory.
+    address: int
+
+    def at(self, offset: int) -> Buffer:
+        return Buffer(self.handle, self.address + offset)
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceInfo:
+    """What a device is and what it can do."""
+
+    #: What `get_device` takes, such as "cuda:0".
+    name: str
+    #: The hardware and the compiler, for people.
+    description: str
+    #: "host": addresses are this process's pointers. "device": they are the device's. "opaque": they are offsets.
+    memory: Literal["host", "device", "opaque"]
+    schedule: Schedule
+    #: Whether the device gives the same bits as every other exact device.
+    exact: bool
+    float64: bool = True
+    #: The most bytes in one allocation.
+    max_buffer: int = sys.maxsize
+    #: The language in which users are shown its kernels.
+    dialect: Literal["c", "cuda", "opencl"] = "c"
+
+
+@runtime_checkable
+class Device(Protocol):
+    """A place where arrays live and kernels run. Subclass it and write the abstract methods.
+
+    Writes, reads and commands take effect in the order in which they are called.
+    """
+
+    info: DeviceInfo
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer:
+        """Memory with any contents, aligned to 8 bytes at least, and freed with its handle; or a `MemoryError`."""
+
+    @abstractmethod
+    def write(self, buffer: Buffer, data: bytes | Array) -> None:
+        """Copy bytes, or a flat uint8 array, to the device. The caller may change `data` afterwards."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer, out: Array) -> None:
+        """Fill a flat uint8 array from the device, and wait for that."""
+
+    @abstractmethod
+    def compile(self, kernel: Kernel) -> Any:
+        """A program for `bind`. Tercet asks once for each kernel."""
+
+    @abstractmethod
+    def bind(self, program: Any, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:
+        """A command that runs the launch on these buffers and keeps their handles alive."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+    def batch(self, commands: Sequence[Command]) -> Command:
+        """Many commands of this device as one."""
+        queued = tuple(commands)
+
+        def run() -> None:
+            for command in queued:
+                command()
+
+        return run
+
+    def release_memory(self) -> None:
+        """Give back memory that is kept for reuse."""
+        return None
+
+    def adopt(self, array: object) -> tuple[Buffer, Layout] | None:
+        """The memory of an array from the back end's own library, if it is one and lies on this device."""
+        return None
+
+    def export(self, buffer: Buffer, layout: Layout) -> Any:
+        """An array of the back end's own library that shares this memory."""
+        raise TypeError(f"device {self} has no array type of its own")
+
+    def adam_kernel(self, dtype: object) -> AdamKernel:
+        """The generated Adam kernel for parameters of a float dtype."""
+        from .adam import AdamKernel
+
+        return AdamKernel(self, dtype)
+
+    def __str__(self) -> str:
+        return self.info.name
+
+    def __repr__(self) -> str:
+        return f"<Device {self.info.name}: {self.info.description}>"
+
+    def __deepcopy__(self, _: object) -> Device:
+        return self
+
+
+def out_of_memory(device: Device, nbytes: int) -> MemoryError:
+    limit = device.info.max_buffer
+    reason = f"one buffer there holds at most {limit:,} bytes" if nbytes > limit else "it is out of memory"
+    return MemoryError(f"cannot allocate {nbytes:,} bytes ({nbytes / 2**30:,.2f} GiB) on device {device}: {reason}")
+
+
+def compile_error(device: str, log: str, source: str) -> DeviceError:
+    listing = "\n".join(f"{number:4} {line}" for number, line in enumerate(source.splitlines(), 1))
+    return DeviceError(f"a kernel did not compile for device {device}:\n{log.strip()}\n\n{listing}")

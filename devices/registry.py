@@ -1,0 +1,185 @@
+"""Finding devices by name. Back ends are imported only when they are asked for."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import TypeAlias
+
+from .cpu import CpuDevice, check_threads
+from .host import NumpyDevice
+from .protocol import Device, DeviceError
+
+#: A back end gives one function for each of its devices, which opens it; or it raises `DeviceError`.
+Backend: TypeAlias = Callable[[], Sequence[Callable[[], Device]]]
+
+ENTRY_POINT_GROUP = "tercet.backends"
+_NEEDS = {
+    "cuda": "CuPy cannot be imported ({}); install Tercet's 'cuda12' or 'cuda13' extra, whichever matches the driver",
+    "opencl": "PyOpenCL cannot be imported ({}); install Tercet's 'opencl' extra",
+}
+
+_lock = threading.RLock()
+_opened: dict[tuple[str, int], Device] = {}
+
+
+def _optional(name: str) -> Sequence[Callable[[], Device]]:
+    try:
+        module = importlib.import_module(f".{name}", __package__)
+    except (ImportError, OSError) as error:
+        raise DeviceError(_NEEDS[name].format(" ".join(str(error).split()))) from None
+    return module.devices()  # type: ignore[no-any-return]
+
+
+_BUILT_IN: dict[str, Backend] = {
+    "cuda": partial(_optional, "cuda"),
+    "opencl": partial(_optional, "opencl"),
+    "cpu": lambda: [CpuDevice],
+    "numpy": lambda: [NumpyDevice],
+}
+
+
+def _backends() -> dict[str, Backend]:
+    from importlib.metadata import EntryPoint, entry_points
+
+    def load(point: EntryPoint) -> Sequence[Callable[[], Device]]:
+        try:
+            return list(point.load()())
+        except DeviceError:
+            raise
+        except Exception as error:
+            raise DeviceError(f"its entry point {point.value} failed with {error!r}") from error
+
+    added = {point.name.lower(): partial(load, point) for point in entry_points(group=ENTRY_POINT_GROUP)}
+    return _BUILT_IN | {name: backend for name, backend in added.items() if name not in _BUILT_IN}
+
+
+def open_device(backend: str, index: int = 0) -> Device:
+    if device := _opened.get((backend, index)):
+        return device
+    with _lock:
+        if (backend, index) not in _opened:
+            openers = (_BUILT_IN.get(backend) or _backends()[backend])()
+            if index >= len(openers):
+                raise DeviceError(f"the {backend} back end has {len(openers)} device(s), counted from 0")
+            _opened[backend, index] = openers[index]()
+        return _opened[backend, index]
+
+
+def opened_devices() -> list[Device]:
+    return list(_opened.values())
+
+
+def survey_backends() -> Iterator[tuple[str, Device | DeviceError]]:
+    """Every device by name, or why it or its whole back end is unusable."""
+    for name, backend in _backends().items():
+        try:
+            count = len(backend()) or 1
+        except DeviceError as error:
+            yield name, error
+            continue
+        for index in range(count):
+            try:
+                device = open_device(name, index)
+                yield device.info.name, device
+            except DeviceError as error:
+                yield name if count == 1 else f"{name}:{index}", error
+
+
+def list_devices() -> list[Device]:
+    """The usable devices. `tercet devices` also says why the others are not."""
+    return [device for _, device in survey_backends() if not isinstance(device, DeviceError)]
+
+
+def get_device(name: str | Device | None = "auto", *, reproducible: bool = False) -> Device:
+    """The device called "cpu", "cuda", "cuda:1", "opencl", "opencl:0", "numpy", or as a third-party back end.
+
+    "auto" is the one that TERCET_DEVICE names, or else CUDA, then an OpenCL GPU, then the CPU. A named device that is
+    missing raises `DeviceError`. With `reproducible`, matrix products never go to a vendor's library.
+    """
+    if name is None or isinstance(name, str):
+        device = _named("auto" if name is None else name)
+    elif hasattr(name, "bind") and hasattr(name, "info"):
+        device = name
+    else:
+        raise TypeError(f"device: got {name!r}, expected a name such as 'cpu' or a Device")
+    return getattr(device, "without_gemm", device) if reproducible else device
+
+
+def _chosen_by_environment() -> str:
+    return os.environ.get("TERCET_DEVICE", "").strip().lower() or "auto"
+
+
+def _named(given: str) -> Device:
+    name, argument = given.strip().lower(), "device"
+    if name == "auto":
+        name = given = _chosen_by_environment()
+        argument = "TERCET_DEVICE"
+    if name == "auto":
+        return _best()
+    parts = re.fullmatch(r"([\w.-]+)(?::([0-9]{1,6}))?", name)
+    if parts is None or (parts[1] not in _BUILT_IN and (parts[1], 0) not in _opened and parts[1] not in _backends()):
+        raise ValueError(
+            f"{argument}: got {given!r}, expected auto or one of {', '.join(_backends())}, "
+            f"with an optional index as in 'cuda:1'"
+        )
+    try:
+        return open_device(parts[1], int(parts[2] or 0))
+    except DeviceError as error:
+        raise DeviceError(f"{argument} {name!r} is not usable: {error}") from None
+
+
+@cache
+def _best() -> Device:
+    with suppress(DeviceError):
+        return open_device("cuda")
+    with suppress(DeviceError):
+        _optional("opencl")
+        from .opencl import gpu_count
+
+        for index in range(gpu_count()):
+            with suppress(DeviceError):
+                return open_device("opencl", index)
+    return _cpu_or_fallback()
+
+
+def host_device() -> Device:
+    """The device that works on other libraries' arrays in host memory."""
+    return _named("auto") if _chosen_by_environment() in ("numpy", "cpu") else _cpu_or_fallback()
+
+
+@cache
+def _cpu_or_fallback() -> Device:
+    try:
+        return open_device("cpu")
+    except DeviceError as error:
+        warnings.warn(f"Tercet falls back to its slower numpy device: {error}", RuntimeWarning, stacklevel=2)
+        return open_device("numpy")
+
+
+def set_num_threads(count: int) -> None:
+    """Set how many threads the cpu device may use. Results do not depend on it."""
+    check_threads(count, "count")
+    if isinstance(device := _cpu_or_fallback(), CpuDevice):
+        device.set_threads(count)
+
+
+def get_num_threads() -> int:
+    """How many threads the cpu device may use: TERCET_NUM_THREADS, or else the cores that this process may use."""
+    device = _cpu_or_fallback()
+    return device.threads if isinstance(device, CpuDevice) else 1
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

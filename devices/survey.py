@@ -1,0 +1,114 @@
+"""Looks over many arrays quickly, to learn whether a plan that was made for others still fits them."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .cpu import CpuDevice
+from .foreign import is_instance, view_of
+from .registry import opened_devices
+from .view import View
+
+_WORDS_PER_ARRAY = 20
+
+
+class Survey(NamedTuple):
+    #: Equal between two surveys only if the arrays have the same devices and layouts, and None in the same places.
+    layouts: Any
+    #: 0 for None.
+    addresses: list[int]
+
+
+class _Reader(NamedTuple):
+    layout: Callable[[Any], Any]
+    address: Callable[[Any], int]
+
+
+def _of_view(array: Any) -> Any:
+    view = view_of(array, "an array")
+    return view.device, view.layout, view.writeable
+
+
+def _of_tensor(tensor: Any) -> Any:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_neg() or tensor.is_conj()
+
+
+_NOTHING = _Reader(lambda _: None, lambda _: 0)
+_MATRIX = _Reader(attrgetter("_view.device", "_view.layout", "_view.writeable"), attrgetter("_view.buffer.address"))
+_NUMPY = _Reader(
+    attrgetter("shape", "strides", "dtype", "flags.aligned", "flags.writeable"),
+    lambda array: array.__array_interface__["data"][0],
+)
+_CUPY = _Reader(attrgetter("shape", "strides", "dtype", "data.device_id"), attrgetter("data.ptr"))
+_ANY = _Reader(_of_view, lambda array: view_of(array, "an array").buffer.address)
+_readers: dict[type, _Reader] = {type(None): _NOTHING, np.ndarray: _NUMPY}
+
+
+def _reader(array: Any) -> _Reader:
+    kind = type(array)
+    if kind not in _readers:
+        if type(getattr(array, "_view", None)) is View:
+            _readers[kind] = _MATRIX
+        elif is_instance(array, "torch", "Tensor"):
+            _readers[kind] = _Reader(_of_tensor, kind.data_ptr)
+        else:
+            _readers[kind] = _CUPY if is_instance(array, "cupy", "ndarray") else _ANY
+    return _readers[kind]
+
+
+class Surveyor:
+    """Surveys lists of one length. An array that cannot be described gives layouts that equal nothing."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        cpu = next((device for device in opened_devices() if isinstance(device, CpuDevice)), None)
+        self._native = cpu and _native_survey(cpu)
+        self._room = count * _WORDS_PER_ARRAY + 256
+        self._words: Any = None
+
+    def __call__(self, arrays: list[Any]) -> Survey:
+        if self._native and (type(arrays[0]) is np.ndarray or arrays[0] is None):
+            if self._words is None:
+                self._words = (ctypes.c_int64 * self._room)()
+                self._view = memoryview(self._words).cast("B").cast("q")
+            used = self._native(arrays, self._count, self._words, self._room)
+            if used >= 0:
+                return Survey(self._view[self._count : used].tobytes(), self._view[: self._count].tolist())
+        try:
+            kinds = list(map(type, arrays))
+            if kinds.count(kinds[0]) == len(kinds):
+                layout, address = _reader(arrays[0])
+                return Survey((kinds[0], list(map(layout, arrays))), list(map(address, arrays)))
+            pairs = [(_reader(array), array) for array in arrays]
+            return Survey((kinds, [r.layout(array) for r, array in pairs]), [r.address(array) for r, array in pairs])
+        except (TypeError, ValueError, RuntimeError):
+            return Survey(object(), [])
+
+
+@cache
+def _native_survey(cpu: CpuDevice) -> Callable[..., int] | None:
+    """survey.c, if it reads this Python's and this NumPy's objects correctly."""
+    prototype = ctypes.PYFUNCTYPE(
+        ctypes.c_int64, ctypes.py_object, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p
+    )
+    function = prototype(("tercet_survey", cpu.runtime))
+    get_item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value
+    python = (ctypes.c_ssize_t * 4)(get_item, object.__basicsize__, id(np.ndarray), id(None))
+
+    def survey(arrays: list[Any], count: int, words: Any, room: int) -> int:
+        return function(arrays, count, words, room, python)  # type: ignore[no-any-return]
+
+    # Checked in Python first, where a wrong guess about the struct cannot follow a wild pointer.
+    sample = np.empty((3, 5), np.float32)
+    fields = (ctypes.c_ssize_t * 7).from_address(id(sample) + object.__basicsize__)
+    if (fields[0], fields[5]) != (sample.ctypes.data, id(sample.dtype)):
+        return None
+    words = (ctypes.c_int64 * 8)()
+    survey([sample], 1, words, 8)
+    return survey if list(words) == [sample.ctypes.data, 2, id(sample.dtype), 0x500, 3, 20, 5, 4] else None

@@ -1,0 +1,29 @@
+"""Fill, copy and cast."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from .dtypes import RAW, UINT64, DType
+from .map import Map
+from .trace import Trace
+
+
+@cache
+def fill(itemsize: int) -> Map:
+    """Streams: the target. Scalar: the element's bits."""
+    trace = Trace()
+    trace.stream(RAW[itemsize]).store(trace.scalar(UINT64))
+    return Map(trace)
+
+
+def copy(target: DType, source: DType) -> Map:
+    """Streams: the target and the source. Between equal dtypes every bit is kept."""
+    return _copy(RAW[target.itemsize], RAW[target.itemsize]) if target == source else _copy(target, source)
+
+
+@cache
+def _copy(target: DType, source: DType) -> Map:
+    trace = Trace()
+    trace.stream(target).store(trace.stream(source).load())
+    return Map(trace)

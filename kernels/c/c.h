@@ -1,0 +1,36 @@
+/* The C dialect. It includes no system header, which keeps builds short. */
+typedef signed char i8;
+typedef unsigned char u8;
+typedef short i16;
+typedef unsigned short u16;
+typedef int i32;
+typedef unsigned int u32;
+typedef long long i64;
+typedef unsigned long long u64;
+typedef float f32;
+typedef int flag;
+
+#define GLOBAL
+#define INLINE static inline __attribute__((always_inline))
+#define OUTLINE static __attribute__((noinline, unused))
+#define MATH(name) __builtin_##name
+#define KERNEL __attribute__((visibility("default"))) void tercet_kernel(const i64 *table, i64 group)
+#define GROUP_ID group
+#define ARRAY(type, n) ((type *)addresses[n])
+#ifdef __clang__
+#define SIMD _Pragma("clang loop vectorize(assume_safety)")
+#define UNROLL _Pragma("unroll")
+#else
+#define SIMD _Pragma("GCC ivdep")
+#define UNROLL _Pragma("GCC unroll 32")
+#endif
+
+#define BITCAST(to, from) \
+    INLINE to as_##to(from value) { union { from in; to out; } bits = {value}; return bits.out; }
+BITCAST(f32, u32)
+BITCAST(u32, f32)
+#if FLOAT64
+typedef double f64;
+BITCAST(f64, u64)
+BITCAST(u64, f64)
+#endif

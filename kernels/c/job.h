@@ -1,0 +1,87 @@
+/* Shared by all skeletons: the launch table, and moving a run of lanes in and out of an array.
+ *
+ * The table is: the number of jobs, the width of a job's row, the rows (each starts with the job's first group),
+ * ARRAYS addresses for each job, and the scalars.
+ */
+#define WORDS GLOBAL const i64 *
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+INLINE i64 find_job(WORDS table, i64 group) {
+    const int width = (int)table[1];
+    int low = 0, high = (int)table[0];
+    while (high - low > 1) {
+        const int middle = (low + high) >> 1;
+        if (table[2 + (i64)middle * width] <= group) low = middle; else high = middle;
+    }
+    return low;
+}
+
+/* Defines job, addresses, scalars, and piece: this group's number within its job. */
+#define ENTER_JOB \
+    const i64 job_number = find_job(table, GROUP_ID); \
+    WORDS job = table + 2 + job_number * table[1]; \
+    WORDS addresses = table + 2 + table[0] * table[1] + job_number * ARRAYS; \
+    WORDS scalars = table + 2 + table[0] * (table[1] + ARRAYS); \
+    const i64 piece = GROUP_ID - job[0]; \
+    (void)scalars;
+
+/* The offset of a logical index. A walk is a number of axes, then a length and a stride each, fastest first. */
+OUTLINE i64 locate(WORDS walk, i64 index) {
+    const int last = 2 * (int)walk[0] - 1;
+    i64 offset = 0;
+    for (int axis = 1; axis < last; axis += 2) {
+        const i64 length = walk[axis];
+        const i64 rest = (index | length) >> 32 ? index / length : (i64)((u32)index / (u32)length);
+        offset += (index - rest * length) * walk[axis + 1];
+        index = rest;
+    }
+    return offset + index * walk[last + 1];
+}
+
+/* The macros below give stream n an array a##n with `count` lanes, which start at the logical index `start`. */
+#define OPEN_STRIDED(type, n) type a##n[LANES];
+
+#if GROUP == 1
+/* CPU: a dense stream is used in place. A strided one is copied row by row, so that the body is always SIMD. */
+#define OPEN_DENSE(type, n) GLOBAL type *a##n = m##n + start;
+#define READ_DENSE OPEN_DENSE
+#define WRITE_DENSE(type, n)
+#define EACH_ROW(type, n, copy) { \
+    const i64 length = walk##n[1], stride = walk##n[2]; \
+    i64 left = length - start % length; \
+    for (int done = 0; done < count; left = length) { \
+        GLOBAL type *row = m##n + locate(walk##n, start + done); \
+        type *lanes = a##n + done; \
+        const int run = (int)MIN(left, (i64)(count - done)); \
+        copy \
+        done += run; \
+    } \
+}
+#define READ_STRIDED(type, n) OPEN_STRIDED(type, n) EACH_ROW(type, n, \
+    if (stride == 0) { const type value = *row; for (int i = 0; i < run; i++) lanes[i] = value; } \
+    else if (stride == 1) for (int i = 0; i < run; i++) lanes[i] = row[i]; \
+    else for (int i = 0; i < run; i++) lanes[i] = row[i * stride];)
+#define WRITE_STRIDED(type, n) EACH_ROW(type, n, \
+    if (stride == 1) for (int i = 0; i < run; i++) row[i] = lanes[i]; \
+    else for (int i = 0; i < run; i++) row[i * stride] = lanes[i];)
+
+#else
+/* GPU: a work-item holds four lanes in registers, and moves them in one access where they are aligned. */
+#define EACH_LANE UNROLL for (int lane = 0; lane < LANES; lane++) if (lane < count)
+#define IS_QUAD(type, n) (count == 4 && (u64)(m##n + start) % sizeof(type##x4) == 0)
+#define OPEN_DENSE OPEN_STRIDED
+#define READ_DENSE(type, n) type a##n[LANES]; \
+    if (IS_QUAD(type, n)) { \
+        const type##x4 quad = *(GLOBAL const type##x4 *)(m##n + start); \
+        a##n[0] = quad.x; a##n[1] = quad.y; a##n[2] = quad.z; a##n[3] = quad.w; \
+    } else { EACH_LANE a##n[lane] = m##n[start + lane]; }
+#define WRITE_DENSE(type, n) \
+    if (IS_QUAD(type, n)) { \
+        type##x4 quad; \
+        quad.x = a##n[0]; quad.y = a##n[1]; quad.z = a##n[2]; quad.w = a##n[3]; \
+        *(GLOBAL type##x4 *)(m##n + start) = quad; \
+    } else { EACH_LANE m##n[start + lane] = a##n[lane]; }
+#define READ_STRIDED(type, n) type a##n[LANES]; EACH_LANE a##n[lane] = m##n[locate(walk##n, start + lane)];
+#define WRITE_STRIDED(type, n) EACH_LANE m##n[locate(walk##n, start + lane)] = a##n[lane];
+#endif

@@ -1,0 +1,23 @@
+/* Map, CPU schedule: a thread takes a chunk, and the compiler turns each loop over lanes into SIMD. */
+KERNEL {
+    ENTER_JOB
+    $arrays
+    $per_job
+    const i64 end = MIN(job[1], (piece + 1) * CHUNK);
+    for (i64 start = piece * CHUNK; start < end; start += LANES) {
+        const int count = (int)MIN(end - start, (i64)LANES);
+        $open
+        $per_run
+        SIMD for (int lane = 0; lane < count; lane++) {
+            $body
+        }
+#if PEAKS
+        $per_block
+        $block_stores
+        SIMD for (int lane = 0; lane < count; lane++) {
+            $late_body
+        }
+#endif
+        $close
+    }
+}

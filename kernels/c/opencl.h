@@ -1,0 +1,46 @@
+/* The OpenCL C 1.2 dialect. It needs no extension, except for kernels that compute in float64. */
+#pragma OPENCL FP_CONTRACT OFF
+
+#define TYPE(ours, theirs) typedef theirs ours; typedef theirs##4 ours##x4;
+TYPE(i8, char) TYPE(u8, uchar) TYPE(i16, short) TYPE(u16, ushort) TYPE(i32, int) TYPE(u32, uint)
+TYPE(i64, long) TYPE(u64, ulong) TYPE(f32, float)
+typedef int flag;
+
+#define GLOBAL __global
+#define SHARED __local
+#define INLINE static inline
+#define OUTLINE static
+#define MATH(name) name
+#define GROUP_ID (first_group + (i64)get_group_id(0))
+#define ITEM_ID ((int)get_local_id(0))
+#define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#define UNROLL _Pragma("unroll")
+#if defined(__clang__) && GROUP == 1
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define SIMD _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define SIMD
+#endif
+
+/* OpenCL 1.2 cannot store pointers in memory, so an address is the number of a buffer argument and an offset. */
+#define BUFFERS(X) X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15)
+#define BUFFER_PARAMETER(n) , __global u8 *buffer##n
+#define BUFFER_ARGUMENT(n) , buffer##n
+#define BUFFER_CASE(n) case n: return buffer##n + offset;
+INLINE __global u8 *resolve(i64 address BUFFERS(BUFFER_PARAMETER)) {
+    const i64 offset = address & 0xFFFFFFFFFFFFL;
+    switch (address >> 48) { BUFFERS(BUFFER_CASE) }
+    return buffer0;
+}
+#define ARRAY(type, n) ((__global type *)resolve(addresses[n] BUFFERS(BUFFER_ARGUMENT)))
+#define KERNEL __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) \
+    void tercet_kernel(__global const i64 *restrict table, i64 first_group BUFFERS(BUFFER_PARAMETER))
+
+#define as_f32 as_float
+#define as_u32 as_uint
+#if FLOAT64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+TYPE(f64, double)
+#define as_f64 as_double
+#define as_u64 as_ulong
+#endif

@@ -1,0 +1,293 @@
+"""The tracer: operators on a `Value` record an expression graph instead of computing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from .dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType, arithmetic, as_dtype
+
+Operand: TypeAlias = "Value | float | int | bool | np.generic"
+
+MAX_NODES = 20_000
+_RANK = {dtype: rank for rank, dtype in enumerate((BOOL, INT32, UINT32, INT64, UINT64, FLOAT32, FLOAT64))}
+_default_float: ContextVar[DType] = ContextVar("default_float", default=FLOAT32)
+_OPERATOR_UFUNCS = {
+    "add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "power": "pow",
+    "floor_divide": "floordiv", "remainder": "mod", "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor",
+}  # fmt: skip
+_MIRRORED_UFUNCS = {
+    "less": "gt", "less_equal": "ge", "greater": "lt", "greater_equal": "le", "equal": "eq", "not_equal": "ne",
+}  # fmt: skip
+
+
+class TraceError(TypeError):
+    """A kernel function did something that cannot be traced."""
+
+
+@contextmanager
+def default_float(dtype: DType) -> Iterator[None]:
+    """Set the float type taken by Python floats that meet no traced float, as in `where(c, 0.1, 0.2)`."""
+    token = _default_float.set(dtype)
+    try:
+        yield
+    finally:
+        _default_float.reset(token)
+
+
+def _operator(build: Callable[[Value, Value], Value]) -> tuple[Callable[[Value, Operand], Value], ...]:
+    """The forward and the reflected method of a binary operator."""
+    return (lambda a, b: build(*unify(a, b))), (lambda a, b: build(*unify(b, a)))
+
+
+def _numeric(op: str) -> Callable[[Value, Value], Value]:
+    def build(a: Value, b: Value) -> Value:
+        if a.dtype == BOOL:
+            a, b = cast(a, INT32), cast(b, INT32)
+        return Value(op, a.dtype, (a, b))
+
+    return build
+
+
+def _bitwise(op: str, symbol: str) -> Callable[[Value, Value], Value]:
+    def build(a: Value, b: Value) -> Value:
+        if a.is_float:
+            raise TraceError(
+                f"{symbol} got {a.dtype} values, expected integers or conditions; "
+                f"put comparisons in parentheses, as in (x > 0) & (y > 0)"
+            )
+        if op in ("shl", "shr"):
+            return _numeric(op)(a, b & (8 * max(a.dtype.itemsize, 4) - 1))
+        return Value(op, a.dtype, (a, b))
+
+    return build
+
+
+def _comparison(op: str) -> Callable[[Value, Value], Value]:
+    return lambda a, b: Value(op, BOOL, (a, b))
+
+
+def _divide(a: Value, b: Value) -> Value:
+    a, b = to_float(a), to_float(b)
+    return Value("div", a.dtype, (a, b))
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    """Integer division as in NumPy: rounded down, and 0 for a divisor of 0."""
+    if a.is_float or a.dtype == BOOL:
+        raise TraceError(f"// and % got {a.dtype} values, expected integers; convert with .astype('int64')")
+    # Hardware traps on x / 0 and on the smallest integer / -1.
+    divisor = where((b == 0) | (b == -1), 1, b)
+    quotient = Value("div", a.dtype, (a, divisor))
+    quotient = where((quotient * divisor != a) & ((a ^ divisor) < 0), quotient - 1, quotient)
+    return where(b == 0, 0, where(b == -1, -a, quotient))
+
+
+class Value:
+    """One scalar inside a kernel. It has arithmetic, comparisons, `abs`, `&`, `|`, `~` and `astype`."""
+
+    __slots__ = ("args", "detail", "dtype", "op")
+
+    def __init__(self, op: str, dtype: DType, args: tuple[Value, ...] = (), detail: Any = None) -> None:
+        self.op = op
+        self.dtype = dtype
+        self.args = args
+        self.detail = detail
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    __add__, __radd__ = _operator(_numeric("add"))
+    __sub__, __rsub__ = _operator(_numeric("sub"))
+    __mul__, __rmul__ = _operator(_numeric("mul"))
+    __truediv__, __rtruediv__ = _operator(_divide)
+    __floordiv__, __rfloordiv__ = _operator(_floor_divide)
+    __mod__, __rmod__ = _operator(lambda a, b: where(b == 0, 0, a - a // b * b))
+    __and__, __rand__ = _operator(_bitwise("and", "&"))
+    __or__, __ror__ = _operator(_bitwise("or", "|"))
+    __xor__, __rxor__ = _operator(_bitwise("xor", "^"))
+    __lshift__, __rlshift__ = _operator(_bitwise("shl", "<<"))
+    __rshift__, __rrshift__ = _operator(_bitwise("shr", ">>"))
+    __lt__, __gt__ = _operator(_comparison("lt"))
+    __le__, __ge__ = _operator(_comparison("le"))
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+        return Value("eq", BOOL, unify(self, other))
+
+    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+        return Value("ne", BOOL, unify(self, other))
+
+    def __neg__(self) -> Value:
+        return Value("neg", self.dtype, (self,)) if self.is_float else 0 - self
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __abs__(self) -> Value:
+        if self.is_float:
+            return Value("abs", self.dtype, (self,))
+        return self if self.dtype == BOOL else where(self < 0, -self, self)
+
+    def __invert__(self) -> Value:
+        return self ^ (True if self.dtype == BOOL else -1)
+
+    def __pow__(self, exponent: Operand) -> Value:
+        from .functions import power
+
+        return power(self, exponent)
+
+    def __rpow__(self, base: Operand) -> Value:
+        from .functions import power
+
+        return power(base, self)
+
+    def astype(self, dtype: object) -> Value:
+        """Convert as `Matrix.astype` does. A narrow dtype rounds the value; arithmetic goes on in 32 bits."""
+        from .convert import convert
+
+        return convert(self, as_dtype(dtype))
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype}>"
+
+    def __bool__(self) -> NoReturn:
+        raise TraceError(
+            "a traced value has no truth value, so it cannot steer if, while, and, or, not, min or max; "
+            "write tercet.where(condition, a, b), join conditions with &, | and ~, "
+            "and use tercet.minimum and tercet.maximum"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise TraceError(
+            "a traced value is not a Python number, so float(), int(), range() and the math module cannot take it; "
+            "write x.astype('float32'), or tercet.exp, log, sqrt, tanh and power; loop over fixed counts only"
+        )
+
+    __int__ = __index__ = __round__ = __floor__ = __ceil__ = __float__
+
+    def __getitem__(self, _: object = None) -> NoReturn:
+        raise TraceError(
+            "a kernel sees one element of each argument, so it cannot index, slice or iterate over it; "
+            "slice the Matrix in the call, as in f(x[1:], x[:-1])"
+        )
+
+    __iter__ = __len__ = __getitem__
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"a traced value has no attribute {name!r}: a kernel sees one element of each argument; write "
+            f"tercet.exp(x) and the like, and reduce with @tercet.kernel(reduce='sum')"
+        )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        name = ufunc.__name__
+        # `np.float32(2) * x` arrives here.
+        if method == "__call__" and not options and len(inputs) == 2 and inputs[1] is self:
+            if name in _OPERATOR_UFUNCS:
+                return getattr(self, f"__r{_OPERATOR_UFUNCS[name]}__")(inputs[0])
+            if name in _MIRRORED_UFUNCS:
+                return getattr(self, f"__{_MIRRORED_UFUNCS[name]}__")(inputs[0])
+        return self.__array_function__(ufunc)
+
+    def __array_function__(self, function: Any, *_: object) -> NoReturn:
+        raise TraceError(
+            f"numpy.{function.__name__} cannot be traced; write operators, abs(x), or tercet.where, minimum, "
+            f"maximum, clip, sqrt, exp, log, tanh and power"
+        )
+
+
+def constant(number: Any, dtype: DType) -> Value:
+    if dtype.kind in "iu":
+        bits = 8 * dtype.itemsize
+        if not -(1 << bits - 1) <= int(number) < 1 << (bits if dtype.kind == "u" else bits - 1):
+            raise TraceError(f"the constant {number} does not fit in {dtype}; convert with .astype('int64') first")
+        number = int(number) % (1 << bits) if dtype.kind == "u" else int(number)
+    with np.errstate(over="ignore"):
+        return Value("const", dtype, detail=dtype.type(number))
+
+
+def _as_number(operand: Any) -> Value | bool | int | float:
+    if isinstance(operand, np.ndarray) and operand.ndim == 0:
+        operand = operand[()]
+    if isinstance(operand, np.generic):
+        operand = float(operand) if arithmetic(operand.dtype).kind == "f" else operand.item()  # type: ignore[arg-type]
+    if not isinstance(operand, Value | bool | int | float):
+        raise TraceError(
+            f"a kernel got a value of type {type(operand).__name__}, expected a traced value or a number; "
+            f"pass arrays to the kernel as arguments"
+        )
+    return operand
+
+
+def unify(*operands: Operand) -> tuple[Value, ...]:
+    """The operands in one dtype: the widest traced one, which Python numbers adopt unless they need a wider kind."""
+    items = [_as_number(operand) for operand in operands]
+    dtype = max((item.dtype for item in items if isinstance(item, Value)), key=_RANK.__getitem__, default=BOOL)
+    if dtype.kind != "f" and any(isinstance(item, float) for item in items):
+        dtype = _default_float.get()
+    elif dtype == BOOL and any(type(item) is int for item in items):
+        dtype = INT32
+    return tuple(cast(item, dtype) if isinstance(item, Value) else constant(item, dtype) for item in items)
+
+
+def to_float(operand: Operand) -> Value:
+    (value,) = unify(operand)
+    return value if value.is_float else cast(value, _default_float.get())
+
+
+def cast(value: Value, dtype: DType) -> Value:
+    """C's conversion. A float must already lie inside the range of an integer `dtype`."""
+    if value.dtype == dtype:
+        return value
+    return value != 0 if dtype == BOOL else Value("cast", dtype, (value,))
+
+
+def bitcast(value: Value, dtype: DType) -> Value:
+    """The same bits read as another dtype of the same size; a float pairs with an unsigned integer."""
+    if value.is_float == (dtype.kind == "f"):
+        return cast(value, dtype)
+    unsigned = UINT32 if dtype.itemsize == 4 else UINT64
+    if value.is_float:
+        return cast(Value("bitcast", unsigned, (value,)), dtype)
+    return Value("bitcast", dtype, (cast(value, unsigned),))
+
+
+def bits_of(value: Value) -> Value:
+    """A float's bits as a signed integer."""
+    return bitcast(value, INT32 if value.dtype == FLOAT32 else INT64)
+
+
+def where(condition: Operand, if_true: Operand, if_false: Operand) -> Value:
+    a, b = unify(if_true, if_false)
+    return Value("select", a.dtype, (cast(unify(condition)[0], BOOL), a, b))
+
+
+def sqrt(operand: Operand) -> Value:
+    value = to_float(operand)
+    return Value("sqrt", value.dtype, (value,))
+
+
+def fma(a: Value, b: Value, c: Value) -> Value:
+    return Value("fma", a.dtype, (a, b, c))
+
+
+def ordered(roots: Iterable[Value]) -> list[Value]:
+    """Every node that the roots depend on, each after its arguments."""
+    done: dict[Value, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            done[node] = None
+            if len(done) > MAX_NODES:
+                raise TraceError(f"a kernel may hold {MAX_NODES:,} operations and this one has more; split it")
+        elif node not in done:
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.args))
+    return list(done)

@@ -1,0 +1,222 @@
+"""The map skeleton: one traced body for every element, over any number of tensors in one launch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .dialects import stored_type, value_type
+from .dtypes import FLOAT64, Array
+from .evaluate import Evaluator, gather, raw_array
+from .graph import Value, ordered
+from .kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
+from .layout import Layout
+from .render import Printer
+from .trace import BLOCK, Packer, Slot, Stream, Table, Trace
+
+#: Elements that one group handles.
+CHUNK = 4096
+_EVALUATOR_CHUNK = 1 << 15
+
+# How often a node changes: once a job, once a run of lanes, or with every element.
+PER_JOB, PER_RUN, PER_ELEMENT = range(3)
+
+
+class Operands(NamedTuple):
+    """One tensor's part in a launch: a layout for each stream, all of one shape, and the job's settings."""
+
+    layouts: Sequence[Layout]
+    settings: tuple[int, ...] = ()
+
+
+class Part(NamedTuple):
+    """The jobs that one kernel serves, as positions in the list that was planned."""
+
+    kernel: Kernel
+    launch: Launch
+    members: list[int]
+
+
+def frequencies(nodes: Sequence[Value]) -> dict[Value, int]:
+    result: dict[Value, int] = {}
+    for node in nodes:
+        if node.op == "variable":
+            result[node] = PER_RUN if node.detail == "start" else PER_ELEMENT
+        elif node.op in ("load", "block_max"):
+            result[node] = PER_ELEMENT if node.op == "load" else PER_RUN
+        else:
+            result[node] = max((result[arg] for arg in node.args), default=PER_JOB)
+    return result
+
+
+def declare_arrays(slots: Sequence[Slot], strided: Sequence[bool]) -> list[str]:
+    """A pointer `m` for each array, and for each strided stream the `walk` that locates its elements."""
+    lines = [f"GLOBAL {stored_type(s.dtype)} *m{s.index} = ARRAY({stored_type(s.dtype)}, {s.index});" for s in slots]
+    streams = [slot for slot in slots if isinstance(slot, Stream)]
+    walked = [stream for stream, flag in zip(streams, strided) if flag]
+    lines += [f"WORDS walk{stream.index} = job + job[WALKS + {n}];" for n, stream in enumerate(walked)]
+    return lines + [f"#define a{slot.index} m{slot.index}" for slot in slots if isinstance(slot, Table)]
+
+
+def access(verb: str, stream: Stream, strided: bool) -> str:
+    """A line that opens, reads or writes a run of lanes; the macros are in job.h."""
+    return f"{verb}_{'STRIDED' if strided else 'DENSE'}({stored_type(stream.dtype)}, {stream.index})"
+
+
+class Map:
+    """A finished trace. It makes one kernel for each pattern of dense and strided streams."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.streams = [slot for slot in trace.slots if isinstance(slot, Stream)]
+        self.outputs = [(slot, slot.stored) for slot in trace.slots if slot.stored is not None]
+        self.nodes = ordered([*(value for _, value in self.outputs), *([] if trace.skip is None else [trace.skip])])
+        self.pack = Packer(trace.scalars)
+        #: Whether results depend on the logical index, so that elements must be visited in C order.
+        self.is_positional = bool(trace.peaks) or any(node is trace.start for node in self.nodes)
+        self._leader = next(n for n, stream in enumerate(self.streams) if stream.stored is not None)
+        self._kernels: dict[tuple[bool, ...], Kernel] = {}
+
+    def kernel(self, strided: tuple[bool, ...] | None = None) -> Kernel:
+        strided = strided or (False,) * len(self.streams)
+        return self._kernels.get(strided) or self._kernels.setdefault(strided, _MapKernel(self, strided))
+
+    def plan(self, tensors: Sequence[Operands]) -> list[Part]:
+        """The launches that cover the tensors; empty ones take no part."""
+        patterns: dict[tuple[bool, ...], tuple[list[Job], list[int]]] = {}
+        for position, (layouts, settings) in enumerate(tensors):
+            size = layouts[0].size
+            if size == 0:
+                continue
+            if not self.is_positional and not layouts[self._leader].is_dense:
+                order = layouts[self._leader].memory_order
+                layouts = [layout.permuted(order) for layout in layouts]
+            strided = tuple([not layout.is_dense for layout in layouts])
+            walks = walk_words([layout for layout, flag in zip(layouts, strided) if flag], 2 + len(settings))
+            jobs, members = patterns.setdefault(strided, ([], []))
+            jobs.append(Job(-(-size // CHUNK), (size, *settings, *walks), tuple(layouts)))
+            members.append(position)
+        weight = 1 + len(self.nodes) // 32
+        return [
+            Part(self.kernel(strided), Launch(jobs, len(self.trace.slots), weight * sum(j.words[0] for j in jobs)), at)
+            for strided, (jobs, at) in patterns.items()
+        ]
+
+
+class _MapKernel(Kernel):
+    def __init__(self, definition: Map, strided: tuple[bool, ...]) -> None:
+        self._map = definition
+        self._strided = strided
+        super().__init__(any(node.dtype == FLOAT64 for node in definition.nodes))
+
+    def source(self, dialect: str, schedule: Schedule) -> str:
+        trace, nodes, printer = self._map.trace, self._map.nodes, Printer(dialect)
+        frequency = frequencies(nodes)
+        # Nodes that need a block's maximum run in a second loop; what they use of the first is carried over.
+        late: set[Value] = set()
+        for node in nodes:
+            if node.op == "block_max" or any(arg in late for arg in node.args):
+                late.add(node)
+
+        def declare(how_often: int, is_late: bool) -> list[str]:
+            return printer.declare(n for n in nodes if frequency[n] == how_often and (n in late) == is_late)
+
+        def stores(kind: type[Slot], index: str, is_late: bool | None = None) -> list[str]:
+            return [
+                printer.store(f"a{slot.index}[{index}]", stored_type(slot.dtype), value)
+                for slot, value in self._map.outputs
+                if isinstance(slot, kind) and is_late in (None, value in late)
+            ]
+
+        needed = (arg for node in nodes if node in late and node.op != "block_max" for arg in node.args)
+        carried = list(dict.fromkeys(arg for arg in needed if arg not in late and frequency[arg] == PER_ELEMENT))
+        streams = list(zip(self._map.streams, self._strided))
+        used = set(nodes)
+        peaks = [(peak.detail, peak.args[0]) for peak in trace.peaks]
+        slots = {
+            "arrays": declare_arrays(trace.slots, self._strided),
+            "per_job": declare(PER_JOB, False)
+            + ([] if trace.skip is None else [f"if ({printer.name(trace.skip)}) return;"]),
+            "open": [access("READ" if stream.raw in used else "OPEN", stream, flag) for stream, flag in streams],
+            "per_run": declare(PER_RUN, False)
+            + [f"i32 peak{number} = 0;" for number, _ in peaks]
+            + [f"{value_type(node.dtype)} {printer.name(node)}s[LANES];" for node in carried],
+            "body": declare(PER_ELEMENT, False)
+            + stores(Stream, "lane", False)
+            + [f"{printer.name(node)}s[lane] = {printer.name(node)};" for node in carried]
+            + [f"peak{number} = MAX(peak{number}, {printer.name(value)});" for number, value in peaks],
+            "share_peaks": [f"SHARE_PEAK({number})" for number, _ in peaks],
+            "gather_peaks": [f"GATHER_PEAK({number})" for number, _ in peaks],
+            "per_block": declare(PER_RUN, True),
+            "block_stores": stores(Table, "start / BLOCK"),
+            "late_body": [f"const {value_type(n.dtype)} {printer.name(n)} = {printer.name(n)}s[lane];" for n in carried]
+            + declare(PER_ELEMENT, True)
+            + stores(Stream, "lane", True),
+            "close": [access("WRITE", stream, flag) for stream, flag in streams if stream.stored is not None],
+        }
+        cpu_lanes = BLOCK if any(self._strided) or self._map.is_positional else CHUNK
+        defines = {
+            "FLOAT64": self.needs_float64,
+            "GROUP": GROUP_SIZE[schedule],
+            "ARRAYS": len(trace.slots),
+            "SETTINGS": 2,
+            "WALKS": 2 + trace.settings,
+            "CHUNK": CHUNK,
+            "BLOCK": BLOCK,
+            "LANES": cpu_lanes if schedule == "cpu" else 4,
+            "PEAKS": len(peaks),
+        }
+        return printer.fill(f"map_{schedule}.c", defines, slots)
+
+    def evaluate(self, launch: Launch, addresses: Sequence[int], scalars: bytes) -> None:
+        trace = self._map.trace
+        evaluator = Evaluator([value for _, value in self._map.outputs])
+        for number, job in enumerate(launch.jobs):
+            size = job.words[0]
+            leaves = Leaves(trace, job.layouts, addresses[number * launch.arrays :][: launch.arrays], scalars)
+            leaves.settings = job.words[1:]
+            if trace.skip is not None and Evaluator([trace.skip])(leaves)[0]:
+                continue
+            for start in range(0, size, _EVALUATOR_CHUNK):
+                leaves.span = span = slice(start, min(start + _EVALUATOR_CHUNK, size))
+                for (slot, _), result in zip(self._map.outputs, evaluator(leaves)):
+                    result = np.broadcast_to(result, span.stop - start)
+                    if isinstance(slot, Stream):
+                        leaves.streams[slot][span] = result.astype(leaves.dtypes[slot])
+                    else:
+                        blocks = Layout.dense(slot.dtype, (-(-span.stop // BLOCK),))
+                        raw_array(leaves.addresses[slot.index], blocks)[start // BLOCK :] = result[::BLOCK]
+
+
+class Leaves:
+    """Gives the evaluator one job's loads, indices and scalars for the elements in `span`."""
+
+    def __init__(self, trace: Trace, layouts: Sequence[Layout], addresses: Sequence[int], scalars: bytes) -> None:
+        self.addresses = addresses
+        self.settings: Sequence[int] = ()
+        self.span = slice(0, 0)
+        self._scalars = np.frombuffer(scalars, np.int64)
+        streams = [slot for slot in trace.slots if isinstance(slot, Stream)]
+        arrays = {slot: raw_array(addresses[slot.index], layout) for slot, layout in zip(streams, layouts)}
+        self.dtypes = {slot: array.dtype for slot, array in arrays.items()}
+        self.streams: dict[Slot, Any] = {
+            slot: array.reshape(-1) if array.flags.c_contiguous else array.flat for slot, array in arrays.items()
+        }
+
+    def __call__(self, node: Value, *args: Array) -> Any:
+        match node.op:
+            case "load":
+                return np.array(self.streams[node.detail][self.span])
+            case "gather":
+                return gather(self.addresses[node.detail.index], node.detail.dtype, args[0])
+            case "scalar":
+                return self._scalars[node.detail]
+            case "setting":
+                return self.settings[node.detail]
+        index = np.arange(self.span.start, self.span.stop)
+        if node.op == "block_max":
+            peaks = np.maximum.reduceat(np.broadcast_to(args[0], index.shape), np.arange(0, index.size, BLOCK))
+            return np.repeat(peaks, BLOCK)[: index.size]
+        return index % BLOCK if node.detail == "lane" else index - index % BLOCK

@@ -1,0 +1,75 @@
+"""Counter-based random numbers: a pure function of a key and an element's logical index."""
+
+from __future__ import annotations
+
+import hashlib
+
+from .dtypes import FLOAT64, INT32, INT64, UINT32, DType
+from .functions import cos_of_turns, log
+from .graph import Value, cast, sqrt
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_WORD = (1 << 64) - 1
+
+
+def name_key(name: str) -> int:
+    """63 bits that stand for a name in every process."""
+    return int.from_bytes(hashlib.blake2b(name.encode("utf-8", "surrogatepass"), digest_size=8).digest(), "little") >> 1
+
+
+def step_key(seed: int, step: int) -> int:
+    """63 well-mixed bits for a seed and a step count, by SplitMix64's finaliser."""
+    key = 0
+    for word in (seed, step):
+        key = (key + word + 0x9E3779B97F4A7C15) & _WORD
+        key = ((key ^ key >> 30) * 0xBF58476D1CE4E5B9) & _WORD
+        key = ((key ^ key >> 27) * 0x94D049BB133111EB) & _WORD
+        key ^= key >> 31
+    return key >> 1
+
+
+def words(value: Value) -> tuple[Value, Value]:
+    """The low and the high half of a 64-bit integer."""
+    return cast(value, UINT32), cast(value >> 32, UINT32)
+
+
+def threefry(key: tuple[Value, Value], counter: tuple[Value, Value]) -> tuple[Value, Value]:
+    """Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011)."""
+    keys = (*key, key[0] ^ key[1] ^ 0x1BD11BDA)
+    a, b = counter[0] + keys[0], counter[1] + keys[1]
+    for injection in range(1, 6):
+        for rotation in _ROTATIONS[(injection - 1) % 2]:
+            a = a + b
+            b = ((b << rotation) | (b >> 32 - rotation)) ^ a
+        a, b = a + keys[injection % 3], b + keys[(injection + 1) % 3] + injection
+    return a, b
+
+
+def rounding_noise(key: tuple[Value, Value], counter: tuple[Value, Value]) -> Value:
+    """32 bits for stochastic rounding: a keyed multiply-xorshift hash, a tenth of Threefry's work."""
+    x = (counter[0] ^ key[0]) * 0x9E3779B1
+    x = ((x ^ (x >> 16)) + (key[1] + counter[1] * 0x85EBCA77)) * 0x21F0AAAD
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+def unit_interval(bits: tuple[Value, Value], dtype: DType, precision: int) -> Value:
+    """A uniform multiple of 2**-precision in [0, 1)."""
+    if dtype == FLOAT64:
+        whole = (cast(bits[0], INT64) << precision - 32) | cast(bits[1] >> 64 - precision, INT64)
+    else:
+        whole = cast(bits[0] >> 32 - precision, INT32)
+    return cast(whole, dtype) * 2.0**-precision
+
+
+def standard_normal(key: tuple[Value, Value], counter: tuple[Value, Value], dtype: DType) -> Value:
+    """Box and Muller's transform."""
+    first = threefry(key, counter)
+    if dtype == FLOAT64:
+        second = threefry(key, (counter[0], ~counter[1]))
+        radius, turns = 1 - unit_interval(first, dtype, 53), unit_interval(second, dtype, 53)
+    else:
+        # 31 bits for the radius, so that the tails reach past six standard deviations.
+        radius = (cast(cast(first[0] >> 1, INT32), dtype) + 0.5) * 2.0**-31
+        turns = unit_interval((first[1], first[0]), dtype, 24)
+    return sqrt(-2 * log(radius)) * cos_of_turns(turns)

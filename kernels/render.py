@@ -1,0 +1,73 @@
+"""The renderer: prints a graph as C statements, one temporary a node, and fills them into a skeleton."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+from .dialects import DIALECTS, SPELLINGS, WRAPPING, literal, value_type
+from .dtypes import FLOAT32
+from .graph import Value
+
+
+@cache
+def _c_file(name: str) -> str:
+    return (Path(__file__).parent / "c" / name).read_text(encoding="utf-8")
+
+
+class Printer:
+    """Names and spells the nodes of one kernel."""
+
+    def __init__(self, dialect: str) -> None:
+        self.dialect = DIALECTS[dialect]
+        self._names: dict[Value, str] = {}
+
+    def name(self, node: Value) -> str:
+        if node.op == "const":
+            return literal(node.detail, self.dialect)
+        return self._names.setdefault(node, f"t{len(self._names)}")
+
+    def declare(self, nodes: Iterable[Value]) -> list[str]:
+        return [
+            f"const {value_type(node.dtype)} {self.name(node)} = {self._expression(node)};"
+            for node in nodes
+            if node.op != "const"
+        ]
+
+    def store(self, target: str, stored: str, node: Value) -> str:
+        return f"{target} = ({stored}){self.name(node)};"
+
+    def _expression(self, node: Value) -> str:
+        args = [self.name(arg) for arg in node.args]
+        kind = value_type(node.dtype)
+        match node.op:
+            case "variable":
+                return str(node.detail)
+            case "load":
+                return f"a{node.detail.index}[lane]"
+            case "gather":
+                return f"a{node.detail.index}[{args[0]}]"
+            case "scalar":
+                return f"scalars[{node.detail}]"
+            case "setting":
+                return f"job[SETTINGS + {node.detail}]"
+            case "block_max":
+                return f"peak{node.detail}"
+        if node.op in WRAPPING and node.dtype.kind == "i":
+            return f"({kind})({SPELLINGS[node.op].format(*(f'(u{kind[1:]}){arg}' for arg in args))})"
+        suffix = self.dialect.float32_suffix if node.dtype == FLOAT32 else ""
+        return SPELLINGS[node.op].format(*args, type=kind, suffix=suffix)
+
+    def fill(self, skeleton: str, defines: Mapping[str, object], slots: Mapping[str, Sequence[str]]) -> str:
+        """The whole source: macros, the dialect's header, and the skeleton with each `$slot` line replaced."""
+
+        def indented(found: re.Match[str]) -> str:
+            return "".join(f"{found[1]}{line}\n" for line in slots[found[2]])
+
+        macros = "".join(
+            f"#define {name} {int(value) if isinstance(value, bool) else value}\n" for name, value in defines.items()
+        )
+        body = re.sub(r"^( *)\$(\w+)\n", indented, _c_file(skeleton), flags=re.MULTILINE)
+        return "\n".join((macros, _c_file(self.dialect.header), _c_file("job.h"), body))

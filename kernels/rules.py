@@ -1,0 +1,74 @@
+"""Update rules. Each is written once here, for every device and dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import sqrt as host_sqrt
+from typing import Any, ClassVar
+
+from .functions import maximum
+from .graph import Value, sqrt, where
+
+
+class Rule:
+    """The two hooks that define an optimizer. Weight decay, scaling and precision are applied around them."""
+
+    #: The names of the state values that are never negative, such as a mean of squares.
+    squares: ClassVar[tuple[str, ...]] = ()
+
+    @staticmethod
+    def coefficients(options: Mapping[str, Any], step: int) -> Mapping[str, float | bool]:
+        """Runs on the host, in float64, before each step; `step` counts from 1.
+
+        A float reaches `update` as a run-time value. A bool reaches it as a plain bool, and selects a kernel.
+        """
+        return {"lr": options["lr"]}
+
+    @staticmethod
+    def update(p: Value, g: Value, state: Any, c: Any) -> Value:
+        """Traced once. Returns the new parameter; reads and assigns attributes of `state`, which start at zero."""
+        raise NotImplementedError("an optimizer defines update(p, g, state, c)")
+
+
+class AdamRule(Rule):
+    """Kingma and Ba (2015), with AMSGrad from Reddi, Kale and Kumar (2018)."""
+
+    squares = ("exp_avg_sq", "max_exp_avg_sq")
+
+    @staticmethod
+    def coefficients(options: Mapping[str, Any], step: int) -> Mapping[str, float | bool]:
+        beta1, beta2 = options["betas"]
+        return {
+            "gain1": 1 - beta1,
+            "beta2": beta2,
+            "gain2": 1 - beta2,
+            "step_size": options["lr"] / one_minus_power(beta1, step),
+            "unbias2": 1 / host_sqrt(one_minus_power(beta2, step)),
+            "eps": options["eps"],
+            "amsgrad": options["amsgrad"],
+        }
+
+    @staticmethod
+    def update(p: Value, g: Value, state: Any, c: Any) -> Value:
+        m = state.exp_avg = lerp(state.exp_avg, g, c.gain1)
+        v = state.exp_avg_sq = c.beta2 * state.exp_avg_sq + c.gain2 * g * g
+        if c.amsgrad:
+            v = state.max_exp_avg_sq = maximum(state.max_exp_avg_sq, v)
+        return p - c.step_size * (m / (sqrt(v) * c.unbias2 + c.eps))
+
+
+def lerp(start: Value, end: Value, weight: Value) -> Value:
+    """Interpolate from the nearer end, so that weights of 0 and 1 are exact."""
+    near_start = weight < 0.5
+    return where(near_start, start, end) + where(near_start, weight, weight - 1) * (end - start)
+
+
+def one_minus_power(beta: float, step: int) -> float:
+    """1 - beta**step by doubling, without cancellation and without the C library's `pow`, which varies by system."""
+    result, doubled = 0.0, 1.0 - beta
+    while step:
+        if step & 1:
+            result += doubled - result * doubled
+        doubled *= 2.0 - doubled
+        step >>= 1
+    return result

@@ -1,0 +1,148 @@
+"""Wraps an update rule into a map kernel: gradient scaling, penalties, and the storage of weights and state."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+from .dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, arithmetic
+from .functions import sign
+from .graph import TraceError, Value, cast, default_float, unify, where
+from .map import Map
+from .precision import hold_state, hold_weight
+from .random import rounding_noise, words
+from .rules import Rule
+from .trace import Packer, Trace, from_word
+
+#: A rule's coefficients by name: a bool for a switch, and None for a run-time number.
+Signature: TypeAlias = tuple[tuple[str, bool | None], ...]
+
+#: The words of the verdict that a norm over the gradients leaves for the update.
+VERDICT_SKIP, VERDICT_CLIP32, VERDICT_CLIP64 = range(3)
+_COMMON = ("scale", "decay", "keep", "l1")
+
+
+class Update(NamedTuple):
+    """Everything that selects an update kernel.
+
+    Its arrays are: the weight, the gradient, the coefficient row, the verdict if `guarded`, the keeper if any, and
+    each state value, followed by its block scales if it is int8. Its one setting is the key of the parameter's name.
+    """
+
+    rule: type[Rule]
+    signature: Signature
+    weight: DType
+    gradient: DType
+    state: DType
+    keeper: str | None = None
+    stochastic: bool = False
+    l1: bool = False
+    guarded: bool = False
+
+
+def coefficient_row(
+    rule: type[Rule], options: Mapping[str, Any], step: int, grad_scale: float = 1.0, noise_key: int = 0
+) -> tuple[Signature, list[float]]:
+    """What the kernel needs for one step, computed in float64."""
+    decay, is_decoupled = options["weight_decay"], options["decoupled_weight_decay"]
+    row = [
+        noise_key,
+        (-1.0 if options["maximize"] else 1.0) / grad_scale,
+        0.0 if is_decoupled else decay,
+        1.0 - options["lr"] * decay if is_decoupled else 1.0,
+        options["l1_penalty"],
+    ]
+    signature: list[tuple[str, bool | None]] = []
+    for name, value in rule.coefficients(options, step).items():
+        if value is True or value is False:
+            signature.append((name, value))
+        else:
+            signature.append((name, None))
+            row.append(value)
+    return tuple(signature), row
+
+
+@cache
+def row_packer(dtype: DType, length: int) -> Packer:
+    return Packer([INT64, *[dtype] * (length - 1)])
+
+
+class _State:
+    """The `state` argument of a rule: each attribute that is read comes from `fetch`."""
+
+    def __init__(self, fetch: Callable[[str], Value]) -> None:
+        self.__fetch = fetch
+
+    def __getattr__(self, name: str) -> Value:
+        setattr(self, name, value := self.__fetch(name))
+        return value
+
+
+def _run(
+    rule: type[Rule],
+    signature: Signature,
+    p: Value,
+    g: Value,
+    fetch: Callable[[str], Value],
+    number: Callable[[], Value],
+) -> tuple[Value, dict[str, Value]]:
+    state = _State(fetch)
+    c = SimpleNamespace(**{name: number() if switch is None else switch for name, switch in signature})
+    with default_float(p.dtype):
+        result = rule.update(p, g, state, c)
+        if not isinstance(result, Value):
+            raise TraceError(f"{rule.__name__}.update returned {type(result).__name__}, expected the new parameter")
+        values = {name: unify(value)[0] for name, value in vars(state).items() if name != "_State__fetch"}
+    return result, values
+
+
+@cache
+def state_names(rule: type[Rule], signature: Signature) -> tuple[str, ...]:
+    """The state that a rule uses with these switches."""
+    anything = Value("variable", FLOAT32)
+    return tuple(_run(rule, signature, anything, anything, lambda _: anything, lambda: anything)[1])
+
+
+@cache
+def update_map(spec: Update) -> Map:
+    trace, compute = Trace(), arithmetic(spec.weight)
+    weight, gradient, row = trace.stream(spec.weight), trace.stream(spec.gradient), trace.table(INT64)
+    places = itertools.count()
+    random_bits = rounding_noise(words(row.load(next(places)) ^ trace.setting()), trace.counter)
+    draws = itertools.count()
+
+    def number() -> Value:
+        return from_word(row.load(next(places)), compute)
+
+    def noise() -> Value:
+        draw = next(draws)
+        bits = random_bits if draw < 2 else random_bits * (0x9E3779B1 * (2 * draw - 1) % 2**32)
+        return cast(bits & 0xFFFF if draw == 0 else bits >> 16, INT32)
+
+    scale, decay, keep, l1 = (number() for _ in _COMMON)
+    # A float64 gradient is scaled down before it is narrowed, in case it only fits afterwards.
+    g = gradient.load() * scale
+    if spec.guarded:
+        verdict = trace.table(INT64)
+        trace.skip = verdict.load(VERDICT_SKIP) != 0
+        g = g * from_word(verdict.load(VERDICT_CLIP64 if g.dtype == FLOAT64 else VERDICT_CLIP32), g.dtype)
+    g = cast(g, compute)
+    p, store_weight = hold_weight(trace, weight, spec.keeper, noise if spec.stochastic else None)
+    held = {
+        name: hold_state(trace, spec.state, compute, name in spec.rule.squares, noise)
+        for name in state_names(spec.rule, spec.signature)
+    }
+
+    # Selected rather than multiplied by zero, so that an infinite weight does not become NaN.
+    g = where(decay != 0, g + decay * p, g)
+    if spec.l1:
+        g = g + l1 * sign(p)
+    new, state = _run(spec.rule, spec.signature, p * keep, g, lambda name: held[name].value, number)
+
+    store_weight(cast(new, compute))
+    for name, value in state.items():
+        held[name].store(value)
+    return Map(trace)

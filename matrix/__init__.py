@@ -1,0 +1,1 @@
+"""Matrix, the array type that lives on a device, and Parameter."""

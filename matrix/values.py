@@ -1,0 +1,61 @@
+"""Host values that a user supplies: shapes, numbers, sequences and arrays."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from ..devices.registry import open_device
+from ..devices.view import dense_copy, download, from_host
+from ..kernels.dtypes import BFLOAT16, FLOAT32, FLOAT64, SUPPORTED, Array, DType
+from ..kernels.layout import Shape
+
+MAX_AXES = 32
+
+
+def as_shape(shape: Any, argument: str = "shape", *, lowest: int = 0) -> Shape:
+    lengths = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+    if not all(isinstance(length, numbers.Integral) and not isinstance(length, bool) for length in lengths):
+        raise TypeError(f"{argument}: got {shape!r}, expected a whole number or a tuple of them")
+    if len(lengths) > MAX_AXES:
+        raise ValueError(f"{argument}: got {len(lengths)} axes, expected at most {MAX_AXES}")
+    if not all(lowest <= length < 2**62 for length in lengths):
+        raise ValueError(f"{argument}: got {shape!r}, expected lengths from 0 to 2**62")
+    return tuple(map(int, lengths))
+
+
+def host_values(data: Any, dtype: DType | None, argument: str) -> Array:
+    """An array in a supported dtype. Python integers must fit in `dtype`; arrays convert as in `astype`."""
+    if isinstance(data, np.ndarray) and type(data).__name__ == "MaskedArray":
+        raise TypeError(f"{argument}: got a masked array, whose mask would be ignored; expected a plain one")
+    try:
+        array = np.asarray(data)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{argument}: cannot be read as an array of numbers: {error}") from None
+    as_shape(array.shape, argument)
+    if array.dtype.kind not in "biuf" and array.dtype != BFLOAT16:
+        came = f"dtype {array.dtype}" if isinstance(data, np.ndarray) else type(data).__name__
+        raise TypeError(f"{argument}: got {came}, expected real numbers")
+    array = array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
+    if dtype is None and array.dtype not in SUPPORTED:
+        names = ", ".join(d.name for d in SUPPORTED)
+        raise TypeError(f"{argument}: got dtype {array.dtype}, expected one of {names}; pass dtype= to convert it")
+    if dtype is not None and dtype.kind in "iu" and not isinstance(data, np.ndarray | np.generic) and array.size:
+        limits = np.iinfo(dtype)
+        if not limits.min - 1 < array.min().item() <= array.max().item() < limits.max + 1:
+            raise OverflowError(f"{argument}: got a value that does not fit in {dtype} ({limits.min} to {limits.max})")
+    return array if dtype is None else convert_on_host(array, dtype)
+
+
+def convert_on_host(array: Array, dtype: DType) -> Array:
+    """`astype` with the kernels' rules, where NumPy has none or rounds twice."""
+    if array.dtype == dtype:
+        return array
+    is_float = array.dtype.kind == "f" or array.dtype == BFLOAT16
+    with np.errstate(all="ignore"):
+        if not (is_float and dtype.kind in "iu") and not (dtype == BFLOAT16 and array.dtype.itemsize > 4):
+            return array.astype(dtype)
+        source = array if array.dtype in SUPPORTED else array.astype(FLOAT64 if is_float else FLOAT32)
+    return download(dense_copy(from_host(open_device("numpy"), source), dtype))

@@ -1,0 +1,6 @@
+"""Fused optimizers."""
+
+from .algorithms import Adam, AdamW
+from .optimizer import Optimizer
+
+__all__ = ["Adam", "AdamW", "Optimizer"]

@@ -1,0 +1,27 @@
+"""A launch over many tensors, in which only the gradients' places change from step to step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..devices.protocol import Buffer, Command, Device
+from ..devices.view import program
+from ..kernels.map import Part
+
+
+class GradientLaunch:
+    def __init__(
+        self, device: Device, part: Part, positions: Sequence[int], buffers: Sequence[Sequence[Buffer]], slot: int
+    ) -> None:
+        """`positions` and `buffers` have an entry for each tensor that was planned; `slot` is the gradient's."""
+        self._device = device
+        self._program = program(device, part.kernel)
+        self._launch = part.launch
+        self._positions = [positions[member] for member in part.members]
+        self._buffers = [buffer for member in part.members for buffer in buffers[member]]
+        self._slot = slice(slot, None, part.launch.arrays)
+
+    def bind(self, gradients: Sequence[Buffer]) -> Command:
+        buffers = self._buffers.copy()
+        buffers[self._slot] = map(gradients.__getitem__, self._positions)
+        return self._device.bind(self._program, self._launch, buffers, b"")

@@ -1,0 +1,123 @@
+"""An optimizer's record of one parameter: its memory, and the state that is kept for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..devices import checks
+from ..devices.foreign import view_of
+from ..devices.overlap import find_overlap
+from ..devices.protocol import Device
+from ..devices.view import View, allocate_arena
+from ..kernels.dtypes import BFLOAT16, FLOAT32, HALVES, INT8, INT16, DType, arithmetic
+from ..kernels.layout import Layout
+from ..kernels.trace import BLOCK
+from .options import Group
+
+#: Appended to the name of 8-bit state for its block scales.
+SCALES = ".scales"
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+def named(params: Any, first_position: int) -> list[tuple[str, Any]]:
+    """Parameters by name; those in a plain list are named by their position in the optimizer."""
+    if is_array(params) or isinstance(params, str | bytes | set | frozenset) or not isinstance(params, Iterable):
+        raise TypeError(f"params: got {type(params).__name__}, expected a list of arrays or a dict of them by name")
+    result = []
+    for position, item in enumerate(params.items() if isinstance(params, Mapping) else params, first_position):
+        is_pair = isinstance(item, tuple) and len(item) == 2 and not is_array(item[0])
+        name, array = item if is_pair else (str(position), item)
+        if not isinstance(name, str):
+            raise TypeError(f"params: got the name {name!r}, expected a string")
+        result.append((name, array))
+    return result
+
+
+def as_reals(view: View) -> View:
+    """Complex elements as pairs of reals along one more axis."""
+    dtype, shape, strides = view.layout
+    if dtype.kind != "c":
+        return view
+    real = np.dtype(f"f{dtype.itemsize // 2}")
+    return view.reshaped(Layout(real, (*shape, 2), (*(2 * stride for stride in strides), 1)))
+
+
+class Tracked:
+    __slots__ = ("array", "group", "label", "name", "original", "state", "view")
+
+    def __init__(self, name: str, array: Any, group: Group) -> None:
+        self.name = name
+        self.label = f"parameter {name}" if name.isdecimal() else f"parameter {name!r}"
+        self.array = array
+        self.group = group
+        #: The array as it is, and as the kernels see it.
+        self.original, self.view = self.look()
+        self.state: dict[str, View] = {}
+
+    def look(self, near: Device | None = None) -> tuple[View, View]:
+        original = view_of(self.array, self.label, near)
+        view = as_reals(original)
+        checks.check_float(view, self.label)
+        checks.check_writeable(view, self.label)
+        return original, view
+
+    def check_gradient(self, gradient: View) -> None:
+        label = f"the gradient of {self.label}"
+        checks.check_same_device(gradient, label, self.view, "the parameter")
+        checks.check_shape(gradient, label, self.original.layout.shape)
+        if (gradient.layout.dtype.kind == "c") != (self.original.layout.dtype.kind == "c"):
+            raise TypeError(f"{label}: got dtype {gradient.layout.dtype} for a {self.original.layout.dtype} parameter")
+        checks.check_float(as_reals(gradient), label)
+
+    def state_dtype(self, options: Mapping[str, Any]) -> DType:
+        return np.dtype(options["state_dtype"] or arithmetic(self.view.layout.dtype))
+
+    def keeper(self, options: Mapping[str, Any]) -> str | None:
+        """The name of the state that completes a 16-bit weight."""
+        dtype = self.view.layout.dtype
+        if dtype not in HALVES or options["rounding"] != "master":
+            return None
+        return "residual" if dtype == BFLOAT16 else "master"
+
+    def is_stochastic(self, options: Mapping[str, Any]) -> bool:
+        return self.view.layout.dtype in HALVES and options["rounding"] == "stochastic"
+
+    def state_layouts(self, names: Sequence[str], options: Mapping[str, Any]) -> dict[str, Layout]:
+        """Every array that is kept for a rule with these state names, in the order in which its kernel takes them."""
+        weight, stored, keeper = self.view.layout, self.state_dtype(options), self.keeper(options)
+        # State lies as the weight does, unless noise or blocks make the kernel go in index order.
+        if self.is_stochastic(options) or stored in (BFLOAT16, INT8) or weight.is_dense:
+            like = Layout.dense(stored, weight.shape)
+        else:
+            like = weight.dense_like(stored)
+        layouts = {} if keeper is None else {keeper: like._replace(dtype=INT16 if keeper == "residual" else FLOAT32)}
+        for name in names:
+            layouts[name] = like
+            if stored == INT8:
+                layouts[name + SCALES] = Layout.dense(FLOAT32, (-(-weight.size // BLOCK),))
+        return layouts
+
+
+def check_distinct(parameters: Sequence[Tracked], views: Sequence[View]) -> None:
+    if pair := find_overlap(views):
+        first, second = (parameters[position].label for position in pair)
+        raise ValueError(f"{first} and {second} share memory, so it would be updated twice; pass tied weights once")
+
+
+def allocate_state(wanted: Sequence[tuple[Tracked, Mapping[str, Layout]]]) -> list[dict[str, View]]:
+    """Zeroed state, in one arena for each device and name."""
+    arenas: dict[tuple[Device, str], list[tuple[int, Layout]]] = {}
+    for position, (parameter, layouts) in enumerate(wanted):
+        for name, layout in layouts.items():
+            arenas.setdefault((parameter.view.device, name), []).append((position, layout))
+    states: list[dict[str, View]] = [{} for _ in wanted]
+    for (device, name), members in arenas.items():
+        for (position, _), view in zip(members, allocate_arena(device, [layout for _, layout in members])):
+            states[position][name] = view
+    return states

@@ -1,0 +1,24 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.backends import OPENERS, open_backend
+
+os.environ.setdefault("RUSTICL_ENABLE", "llvmpipe")
+os.environ.pop("TERCET_DEVICE", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_generate_tests(metafunc):
+    is_chosen = any("device" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "device" in metafunc.fixturenames and not is_chosen:
+        metafunc.parametrize("device", list(OPENERS), indirect=True)
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    """Each back end in turn."""
+    return open_backend(request.param)
