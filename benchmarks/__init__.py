@@ -1,0 +1,1 @@
+"""Tercet measured beside its peers. Run `python -m benchmarks --help` in a checkout."""
