@@ -2,14 +2,45 @@
 
 A back end named in TERCET_REQUIRE (a comma-separated list of the names below) fails its tests when it is missing.
 Any other is skipped then.
+
+"cuda" is a real GPU where CuPy finds one, and else the emulation. TERCET_TEST_CUDA=real or emulated settles it.
 """
 
+import ctypes
 import os
+import subprocess
+import sys
 from functools import cache
 
 import pytest
 
 import tercet
+from tests import emulation
+
+
+def _has_real_gpu():
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    # In a child, because the stand-in cannot replace a CuPy that has been imported.
+    probe = [sys.executable, "-c", "import cupy; raise SystemExit(not cupy.is_available())"]
+    return subprocess.run(probe, capture_output=True).returncode == 0
+
+
+@cache
+def choose_cuda():
+    """Install the emulation if it is wanted, and say what "cuda" is. A child process calls this to get the same."""
+    wanted = os.environ.get("TERCET_TEST_CUDA") or ("real" if _has_real_gpu() else "emulated")
+    if wanted not in ("real", "emulated"):
+        raise pytest.UsageError(f"TERCET_TEST_CUDA: got {wanted!r}, expected real or emulated")
+    os.environ["TERCET_TEST_CUDA"] = wanted
+    if wanted == "real":
+        return "a real GPU, through CuPy"
+    if obstacle := emulation.obstacle():
+        return f"not emulated: {obstacle}"
+    emulation.install()
+    return "EMULATED on the host; no CUDA test runs on a GPU"
 
 
 def _opencl(platform_word):
@@ -68,6 +99,21 @@ def open_backend(name):
     device = _try(name)
     if isinstance(device, Exception):
         missing(name, device)
+    return device
+
+
+def real_gpu():
+    """The CUDA device, for a test that the emulation cannot serve."""
+    if emulation.is_installed():
+        pytest.skip("needs a real NVIDIA GPU")
+    return open_backend("cuda")
+
+
+def emulated_gpu():
+    """The CUDA device, for a test that would be undefined on a real GPU."""
+    device = open_backend("cuda")
+    if not emulation.is_installed():
+        pytest.skip("needs the emulation, which TERCET_TEST_CUDA=emulated selects")
     return device
 
 

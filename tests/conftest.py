@@ -3,13 +3,19 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.backends import OPENERS, open_backend
+from tests import emulation
+from tests.backends import OPENERS, choose_cuda, open_backend
 
 os.environ.setdefault("RUSTICL_ENABLE", "llvmpipe")
 os.environ.pop("TERCET_DEVICE", None)
+choose_cuda()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"cuda: {choose_cuda()}"
 
 
 def pytest_generate_tests(metafunc):
@@ -22,3 +28,10 @@ def pytest_generate_tests(metafunc):
 def device(request):
     """Each back end in turn."""
     return open_backend(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _finish_emulated_work():
+    """Work that nothing waited for still runs, so that a fault in it fails the test that queued it."""
+    yield
+    emulation.finish_all()

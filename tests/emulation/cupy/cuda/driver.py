@@ -1,0 +1,3 @@
+from ...driver import CUDADriverError
+
+__all__ = ["CUDADriverError"]

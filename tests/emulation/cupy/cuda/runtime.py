@@ -1,0 +1,62 @@
+import ctypes
+import operator
+
+from ... import driver
+from ...driver import CUDARuntimeError
+
+__all__ = [
+    "CUDARuntimeError", "deviceSynchronize", "getDevice", "getDeviceCount", "getDeviceProperties", "memGetInfo",
+    "memcpyAsync", "memcpyDeviceToDevice", "memcpyDeviceToHost", "memcpyHostToDevice", "setDevice",
+]  # fmt: skip
+
+memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice = 1, 2, 3
+
+
+def getDeviceCount():
+    driver.gpu()
+    return len(driver.GPUS)
+
+
+def getDevice():
+    return driver.gpu().index
+
+
+def setDevice(device):
+    driver.current.index = driver.gpu(operator.index(device)).index
+
+
+def getDeviceProperties(device):
+    major, minor = divmod(driver.gpu(device).capability, 10)
+    return {
+        "name": b"Emulated GPU",
+        "major": major,
+        "minor": minor,
+        "totalGlobalMem": driver.MEMORY_BYTES,
+        "multiProcessorCount": 4,
+    }
+
+
+def memGetInfo():
+    return driver.gpu().free_bytes, driver.MEMORY_BYTES
+
+
+def deviceSynchronize():
+    driver.gpu().synchronize()
+
+
+def memcpyAsync(dst, src, size, kind, stream):
+    """Host memory is pageable: it is read before the call returns, and written before it returns."""
+    dst, src, size = map(operator.index, (dst, src, size))
+    queue = driver.local_queue_of(stream)
+    if kind not in (memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice):
+        raise CUDARuntimeError("cudaErrorInvalidMemcpyDirection")
+    if not size:
+        return
+    if kind != memcpyDeviceToDevice:
+        queue.refuse_capture("a copy of pageable memory")
+        driver.check_host_pointer(src if kind == memcpyHostToDevice else dst)
+    source = ctypes.string_at(src, size) if kind == memcpyHostToDevice else driver.on_host(src, size)
+    target = dst if kind == memcpyDeviceToHost else driver.on_host(dst, size)
+    queue.put(lambda: ctypes.memmove(target, source, size))
+    if kind == memcpyDeviceToHost:
+        queue.synchronize()
