@@ -1,1 +1,64 @@
-"""The `tercet` command."""
+"""The `tercet` command.
+
+A subcommand is a module listed in `_COMMANDS`. Its docstring is its help, `add_arguments(parser)` declares its options,
+and `run(arguments)` returns the exit status. For bad input it raises one of `_USER_ERRORS`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..devices import DeviceError
+from . import demo, devices
+
+_COMMANDS = (devices, demo)
+_USER_ERRORS = (DeviceError, MemoryError, OSError, ValueError)
+# What a shell reports for SIGINT and SIGPIPE.
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tercet", description="Fused optimizers on CPU, CUDA and OpenCL.")
+    parser.add_argument("--version", action="version", version=f"tercet {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        name, description = command.__name__.rpartition(".")[2], command.__doc__ or ""
+        subparser = subparsers.add_parser(name, help=description.partition("\n")[0], description=description)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and give its exit status."""
+    try:
+        try:
+            arguments = _parser().parse_args(argv)
+            return int(arguments.run(arguments))
+        finally:
+            # Here, because at exit a failure could not be caught.
+            if sys.stdout is not None:
+                sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("tercet: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        _drop_unwritable_output()
+        return _PIPE_CLOSED
+    except _USER_ERRORS as error:
+        _drop_unwritable_output()
+        print(f"tercet: error: {error}", file=sys.stderr)
+        return 1
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try it once more at exit, and complain."""
+    try:
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,53 @@
+# Each target installs what it needs into a virtual environment, without root.
+# ARGS is passed on, as in `make test ARGS="-n 4 -k adam"` or `make bench ARGS="--device opencl"`.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+comma := ,
+# The extra that suits the NVIDIA driver, if there is one.
+CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version *: *12\..*/cuda12/p; s/.*CUDA[A-Z ]* Version *: *1[3-9]\..*/cuda13/p')
+# A C compiler from pip, if the system has none that runs.
+ZIG ?= $(shell for cc in "$$CC" cc gcc clang; do $$cc --version >/dev/null 2>&1 && exit; done; echo ziglang)
+
+EXTRAS_demo = opencl
+EXTRAS_dev = $(if $(filter cuda12,$(CUDA)),test,dev)
+EXTRAS_bench = bench
+
+.PHONY: demo test lint bench setup opencl-driver clean
+.NOTPARALLEL:
+
+demo: $(VENV)/has-demo opencl-driver
+	$(BIN)/tercet demo $(ARGS)
+
+test: $(VENV)/has-dev opencl-driver
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/python scripts/typecheck.py
+
+bench: $(VENV)/has-bench opencl-driver
+	$(BIN)/python -m benchmarks $(ARGS)
+
+setup: $(VENV)/has-dev
+
+# PoCL from pip is old, and would sit beside the system's driver, so it comes only where there is none.
+opencl-driver:
+	@$(BIN)/python -c 'from tercet.devices import opencl; opencl.devices()' 2>/dev/null \
+		|| $(INSTALL) 'pyopencl[pocl]' || echo 'pip has no OpenCL driver for this machine; going on without one.'
+
+# Debian's Python has no ensurepip until root installs it, but its pip can fill an environment.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Tercet needs Python 3.10 or later; set PYTHON")'
+	$(PYTHON) -m venv $(VENV) || { $(PYTHON) -m venv --without-pip $(VENV) && $(PYTHON) -m pip --python $(BIN)/python install pip; }
+
+$(VENV)/has-%: setup.cfg pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable '.[$(subst $() ,$(comma),$(strip $(EXTRAS_$*) $(CUDA) $(ZIG)))]'
+	@touch $@
+
+clean:
+	rm -rf .venv build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
