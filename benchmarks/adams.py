@@ -208,6 +208,9 @@ class NumpyAdam(Stepper):
 
 
 class TinygradAdam(Stepper):
+    #: Whether it joins all tensors into one, which is quicker for some shapes and slower for others.
+    is_fused = False
+
     def __init__(self, bench: Bench, weights: Sequence[Array]) -> None:
         self._tinygrad = tinygrad = peer("tinygrad")
         runtime = peer("tinygrad.runtime.ops_cl")
@@ -216,7 +219,7 @@ class TinygradAdam(Stepper):
         runtime.CLDevice.device_ids = (runtime.cl.cl_device_id * 1)(handle)
         self._device = tinygrad.Device["CL"]
         self._weights = [self._upload(weight) for weight in weights]
-        optimizer = peer("tinygrad.nn.optim").Adam(self._weights, LR, BETA1, BETA2, EPS)
+        optimizer = peer("tinygrad.nn.optim").Adam(self._weights, LR, BETA1, BETA2, EPS, fused=self.is_fused)
         self._buffers = [self._upload(np.zeros_like(weight)) for weight in weights]
 
         def step() -> None:
@@ -242,6 +245,10 @@ class TinygradAdam(Stepper):
 
     def weight(self, position: int) -> Array:
         return np.asarray(self._weights[position].numpy())
+
+
+class TinygradFusedAdam(TinygradAdam):
+    is_fused = True
 
 
 @cache

@@ -23,12 +23,13 @@ from ..adams import BETA1, BETA2, EPS, LR, Stepper
 from ..harness import TERCET, Bench, Contender, Disagreement, Missing, Row, Workload, quartiles, time_calls
 from ..models import GPT2, MANY, MLP, Array, Shapes, count, values
 
-TORCH, OPTAX, NUMPY, TINYGRAD = "torch fused", "optax, jitted", "NumPy, in place", "tinygrad, jitted"
+TORCH, OPTAX, NUMPY = "torch fused", "optax, jitted", "NumPy, in place"
+TINYGRAD = {"tinygrad, jitted": adams.TinygradAdam, "tinygrad, jitted and fused": adams.TinygradFusedAdam}
 LOOP, COPY = "memory loop", "device copy"
-_PEERS: dict[str, dict[str, type[Stepper]]] = {
+_PEERS: dict[str, Mapping[str, type[Stepper]]] = {
     "cpu": {TORCH: adams.TorchAdam, OPTAX: adams.OptaxAdam, NUMPY: adams.NumpyAdam},
     "cuda": {TORCH: adams.TorchAdam, OPTAX: adams.OptaxAdam},
-    "opencl": {TINYGRAD: adams.TinygradAdam},
+    "opencl": TINYGRAD,
 }
 #: Bytes a parameter: four float32 reads and three writes.
 _TRAFFIC = 28
@@ -44,21 +45,21 @@ def workloads(bench: Bench) -> dict[str, Workload]:
     checks = {"flat": partial(_flat, bench), "memory": partial(_memory, bench)}
     if bench.is_gpu:
         # They take a minute to compile a step over 1,000 tensors.
-        slow = (OPTAX, TINYGRAD)
+        slow = (OPTAX, *TINYGRAD)
         return {
             "small": steps(MLP, {TORCH: 2}),
             "many": steps(MANY, {TORCH: 2}, without=slow),
             "many-fresh": steps(MANY, {}, _fresh, without=slow),
             "2^20": steps(_2_20, {}),
             "2^24": steps(_2_24, {}),
-            "gpt2": steps(GPT2, {COPY: 0.9}, without=(TINYGRAD,)),
+            "gpt2": steps(GPT2, {COPY: 0.9}, without=tuple(TINYGRAD)),
             **checks,
         }
     if bench.backend == "opencl":
         return {
-            "small": steps(MLP, {TINYGRAD: 5}),
-            "2^20": steps(_2_20, {TINYGRAD: 3}),
-            "2^24": steps(_2_24, {TINYGRAD: 1.5}),
+            "small": steps(MLP, dict.fromkeys(TINYGRAD, 5)),
+            "2^20": steps(_2_20, dict.fromkeys(TINYGRAD, 3)),
+            "2^24": steps(_2_24, dict.fromkeys(TINYGRAD, 1.5)),
             **checks,
         }
     return {
