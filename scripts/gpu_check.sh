@@ -1,0 +1,129 @@
+#!/usr/bin/env bash
+# Checks this checkout on a machine with an NVIDIA GPU. It needs no network.
+#
+#   scripts/gpu_check.sh OUTPUT_FOLDER [tests] [conformance] [sanitizer] [benchmarks] [opencl]
+#
+# With no stage named, all run. Each writes OUTPUT_FOLDER/STAGE.log, and summary.txt lists the outcomes.
+# The checkout is installed into a temporary folder, so the Python environment stays as it is.
+#
+#   PYTHON         an interpreter with setuptools, NumPy, ml_dtypes, CuPy, pytest, pytest-xdist and hypothesis
+#   STAGE_SECONDS  the time limit of each stage (600)
+#   WORKERS        the number of test processes (the cores, up to 8)
+set -uo pipefail
+
+all_stages=(tests conformance sanitizer benchmarks opencl)
+usage() {
+    echo "usage: $0 OUTPUT_FOLDER [STAGE...], where a stage is one of: ${all_stages[*]}" >&2
+    exit 2
+}
+(($#)) || usage
+stages=("${@:2}")
+((${#stages[@]})) || stages=("${all_stages[@]}")
+for stage in "${stages[@]}"; do
+    [[ " ${all_stages[*]} " == *" $stage "* ]] || usage
+done
+
+mkdir -p -- "$1" && output=$(cd -- "$1" && pwd) && scratch=$(mktemp -d) || exit 2
+trap 'rm -rf "$scratch"' EXIT
+python=$(command -v "${PYTHON:-python3}") || { echo "${PYTHON:-python3} is not found" >&2; exit 2; }
+[[ $python == /* ]] || python=$PWD/$python
+cd -- "$(dirname -- "$0")/.." || exit 2
+
+seconds=${STAGE_SECONDS:-600}
+workers=${WORKERS:-$(($(nproc) < 8 ? $(nproc) : 8))}
+export PYTHONPATH=$scratch/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 TERCET_TEST_CUDA=real
+failed=0
+: >"$output/summary.txt"
+
+note() {
+    printf '%-24s %s\n' "$1" "$2" | tee -a "$output/summary.txt"
+}
+
+begin() {
+    log=$output/$1.log
+    deadline=$((SECONDS + seconds))
+    : >"$log"
+}
+
+# step NAME COMMAND...: runs the command within what is left of the stage's time.
+step() {
+    local name=$1 started=$SECONDS status=124
+    shift
+    echo "== $*" >>"$log"
+    if ((deadline > SECONDS)); then
+        timeout --kill-after=10 $((deadline - SECONDS)) "$@" >>"$log" 2>&1
+        status=$?
+    fi
+    case $status in
+    0) note "$name" "passed in $((SECONDS - started)) s"; return 0 ;;
+    124) note "$name" "FAILED: out of time after $((SECONDS - started)) s" ;;
+    *) note "$name" "FAILED with status $status after $((SECONDS - started)) s" ;;
+    esac
+    tail -n 25 "$log"
+    failed=1
+    return 1
+}
+
+finish() {
+    printf '\nSummary; the logs are in %s\n' "$output"
+    cat "$output/summary.txt"
+    exit "$failed"
+}
+
+# run_tests NAME BACK_END: the tests whose name or device mentions the back end, which must not be missing.
+run_tests() {
+    step "$1" env TERCET_REQUIRE="$2,cupy,nvrtc" "$python" -m pytest -n "$workers" -k "$2" -ra --tb=short \
+        --durations=10 -p no:cacheprovider
+}
+
+stage_tests() {
+    run_tests tests cuda
+}
+
+stage_conformance() {
+    step conformance "$python" -m tercet conformance --device cuda
+}
+
+stage_sanitizer() {
+    local tool PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin
+    for tool in memcheck racecheck initcheck synccheck; do
+        # The padding keeps an overrun from landing in the next allocation.
+        local options=(--tool "$tool" --error-exitcode 1)
+        [[ $tool == memcheck ]] && options+=(--padding 4096)
+        step "sanitizer $tool" compute-sanitizer "${options[@]}" "$python" -m scripts.sanitizer_workload
+    done
+}
+
+stage_benchmarks() {
+    step benchmarks "$python" -m benchmarks --device cuda
+}
+
+stage_opencl() {
+    if ! "$python" -c "import pyopencl" >>"$log" 2>&1; then
+        note opencl "skipped: PyOpenCL cannot be imported"
+        return
+    fi
+    # Containers often have NVIDIA's OpenCL driver without the file that registers it.
+    if [[ -z ${OCL_ICD_VENDORS:-} ]] && ! grep -qis nvidia /etc/OpenCL/vendors/*.icd; then
+        mkdir -p "$scratch/vendors" && echo libnvidia-opencl.so.1 >"$scratch/vendors/nvidia.icd"
+        local -x OCL_ICD_VENDORS=$scratch/vendors
+    fi
+    step "opencl device" "$python" -c \
+        "import tercet; print(found := repr(tercet.get_device('opencl:0'))); assert 'NVIDIA' in found" || return
+    run_tests "opencl tests" opencl-gpu
+    step "opencl conformance" "$python" -m tercet conformance --device opencl:0
+    step "opencl benchmarks" "$python" -m benchmarks --device opencl:0
+}
+
+begin setup
+nvidia-smi >>"$log" 2>&1
+# From a copy, because a build folder left in the checkout would bring deleted files back.
+mkdir "$scratch/source" && tar -c --exclude='./.*' --exclude=./build --exclude='*.egg-info' . | tar -xC "$scratch/source"
+step install "$python" -m pip install --no-build-isolation --no-deps --no-index --target "$scratch/site" \
+    "$scratch/source" || finish
+step device "$python" -c "import tercet; print(tercet.__file__, repr(tercet.get_device('cuda')))" || finish
+for stage in "${stages[@]}"; do
+    begin "$stage"
+    "stage_$stage"
+done
+finish

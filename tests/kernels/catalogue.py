@@ -1,0 +1,110 @@
+"""Small workloads that between them launch every kind of kernel.
+
+To cover a new kernel, add a workload. Each one is then run on CUDA against the CPU, compiled by the real NVRTC, run
+with each of its barriers removed, and run under compute-sanitizer by scripts/gpu_check.sh.
+"""
+
+from collections.abc import Callable
+from copy import copy as shallow_copy
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tercet import Matrix
+from tercet.devices.view import copy
+from tercet.kernels.layout import Layout
+from tercet.optim import Adam
+
+#: Three groups, the last with a partial pass that ends in the middle of a work-item's four lanes.
+SIZE = 2 * 4096 + 1024 + 7
+
+
+class Workload(NamedTuple):
+    #: Takes a device, and gives a list of NumPy arrays without NaN. It must go twice round any loop with a barrier.
+    run: Callable
+    #: Whether it may compute in float64.
+    float64: bool = False
+    barriers: bool = False
+
+
+def values(shape, dtype, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def adam(device, dtype="float32", gradient=None, **options):
+    sizes = (SIZE, 3)
+    params = [Matrix(values(size, dtype), device=device) for size in sizes]
+    optimizer = Adam(params, lr=0.1, **options)
+    for step in (1, 2, 3):
+        optimizer.step([Matrix(values(size, gradient or dtype, step), device=device) for size in sizes])
+    return [param.numpy() for param in params]
+
+
+def strided_adam(device):
+    base, gradient = (Matrix(values(shape, "float32"), device=device) for shape in [(70, 150), (75, 70)])
+    param = _view(base, (70, 75), (150, 2))
+    Adam([param], lr=0.1).step([_view(gradient, (70, 75), (1, 70))])
+    return [base.numpy()]
+
+
+def strided_copy(device):
+    source, target = Matrix(values((70, 75), "float32"), device=device), Matrix.zeros((75, 70), device=device)
+    copy(target._view, _view(source, (75, 70), (1, 75))._view)
+    return [target.numpy()]
+
+
+def _view(matrix, shape, strides):
+    view = object.__new__(Matrix)
+    view._view = matrix._view.reshaped(Layout(matrix.dtype, shape, strides))
+    return view
+
+
+def fills(device):
+    return [Matrix.zeros(SIZE, dtype, device).numpy() for dtype in ("int8", "float16", "float32", "int64")]
+
+
+def casts(device, *chain):
+    matrix, results = Matrix(100 * values(SIZE, "float32"), device=device), []
+    for dtype in chain:
+        results.append((matrix := matrix.astype(dtype)).numpy())
+    return results
+
+
+WORKLOADS = {
+    "adam-float32": Workload(adam),
+    "adam-float64": Workload(partial(adam, dtype="float64"), float64=True),
+    "adam-float16": Workload(partial(adam, dtype="float16")),
+    "adam-bfloat16": Workload(partial(adam, dtype="bfloat16")),
+    "adam-float64-gradient": Workload(partial(adam, gradient="float64"), float64=True),
+    "adam-amsgrad-l1": Workload(partial(adam, amsgrad=True, l1_penalty=0.01)),
+    "adam-stochastic": Workload(partial(adam, dtype="bfloat16", rounding="stochastic", state_dtype="bfloat16")),
+    "adam-int8-state": Workload(partial(adam, state_dtype="int8"), barriers=True),
+    "adam-strided": Workload(strided_adam),
+    "copy-strided": Workload(strided_copy),
+    "fills": Workload(fills),
+    "casts": Workload(lambda device: casts(device, "float32", "float16", "bfloat16", "int32", "int8", "bool")),
+    "casts-float64": Workload(lambda device: casts(device, "float64", "float16", "float64", "int64"), float64=True),
+}
+
+
+def run_on_cuda(workload, edit=lambda source: source):
+    """The workload's results, and the kernels that it used. `edit` may change each source before it is compiled."""
+    from tercet.devices.cuda import CudaDevice
+
+    def compile(kernel):
+        kernels.append(kernel)
+        edited = shallow_copy(kernel)
+        edited.source = lambda *target: edit(kernel.source(*target))
+        return CudaDevice.compile(device, edited)
+
+    # A device of its own has compiled nothing yet, and its edited kernels reach no other test.
+    device, kernels = CudaDevice(0), []
+    device.compile = compile
+    return workload.run(device), kernels
+
+
+def same_bits(results, expected):
+    """NaNs never count as equal: no workload gives one, and fresh emulated memory is full of them."""
+    pairs = zip(results, expected, strict=True)
+    return all(a.tobytes() == b.tobytes() and np.array_equal(a, b) for a, b in pairs)
