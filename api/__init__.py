@@ -3,19 +3,58 @@
 from . import optim
 from .devices import Device, DeviceError
 from .devices.registry import get_device, get_num_threads, list_devices, set_num_threads
-from .matrix.matrix import Matrix, Parameter, asmatrix
+from .matrix.functions import abs as abs
+from .matrix.functions import (
+    add,
+    clip,
+    concatenate,
+    divide,
+    exp,
+    log,
+    maximum,
+    minimum,
+    multiply,
+    one_hot,
+    power,
+    softmax,
+    sqrt,
+    subtract,
+    tanh,
+    where,
+)
+from .matrix.fused import kernel
+from .matrix.matrix import Matrix, Parameter, asmatrix, matmul
 
 __version__ = "0.1.0"
 
+# `abs` is public too, but is left out so that `import *` does not hide Python's.
 __all__ = [
     "Device",
     "DeviceError",
     "Matrix",
     "Parameter",
+    "add",
     "asmatrix",
+    "clip",
+    "concatenate",
+    "divide",
+    "exp",
     "get_device",
     "get_num_threads",
+    "kernel",
     "list_devices",
+    "log",
+    "matmul",
+    "maximum",
+    "minimum",
+    "multiply",
+    "one_hot",
     "optim",
+    "power",
     "set_num_threads",
+    "softmax",
+    "sqrt",
+    "subtract",
+    "tanh",
+    "where",
 ]

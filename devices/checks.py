@@ -56,7 +56,7 @@ def check_betas(value: Any, argument: str) -> tuple[float, float]:
 def check_float(view: View, argument: str) -> None:
     dtype = view.layout.dtype
     if dtype not in FLOATS:
-        raise TypeError(f"{argument}: got dtype {dtype}, expected one of {', '.join(d.name for d in FLOATS)}")
+        raise TypeError(f"{argument}: got dtype {dtype}, expected one of {FLOATS}")
     if arithmetic(dtype) == FLOAT64 and not view.device.info.float64:
         raise no_float64(view.device, argument)
 

@@ -23,17 +23,13 @@ _pack_command = struct.Struct("PPqq").pack
 _BYTES_OFFSET = bytes.__basicsize__ - 1
 
 
-def check_threads(count: object, argument: str) -> int:
-    if isinstance(count, bool) or not isinstance(count, int) or not 1 <= count <= MAX_THREADS:
-        raise ValueError(f"{argument}: got {count!r}, expected a whole number from 1 to {MAX_THREADS}")
-    return count
-
-
 def default_threads() -> int:
     text = os.environ.get("TERCET_NUM_THREADS", "").strip()
     if not text:
         return min(processor.usable_cores(), MAX_THREADS)
-    return check_threads(int(text) if text.isdecimal() else text, "TERCET_NUM_THREADS")
+    if not (text.isdecimal() and len(text) < 9 and 1 <= int(text) <= MAX_THREADS):
+        raise ValueError(f"TERCET_NUM_THREADS: got {text!r}, expected a whole number from 1 to {MAX_THREADS}")
+    return int(text)
 
 
 class _Commands:

@@ -13,14 +13,16 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from ..kernels.dtypes import Array
+from ..kernels.dtypes import FLOATS, Array
 from ..kernels.kernel import ENTRY, GROUP_SIZE, Kernel, Launch
 from ..kernels.layout import Layout
 from . import nvrtc
 from .forks import ForkGuard
 from .probe import is_exact
 from .protocol import Buffer, Command, Device, DeviceError, DeviceInfo, out_of_memory
+from .registry import open_device
 from .strides import layout_of
+from .view import View
 
 _BLOCK = (GROUP_SIZE["gpu"],)
 _fork = ForkGuard("CUDA")
@@ -193,6 +195,23 @@ class CudaDevice(Device):
 
         return run
 
+    def gemm(self, out: tuple[Buffer, Layout], a: tuple[Buffer, Layout], b: tuple[Buffer, Layout]) -> Command | None:
+        """cuBLAS, for the cases in which CuPy calls it without copying an operand."""
+        dtype, layouts = out[1].dtype, (a[1], b[1])
+        if dtype not in FLOATS or any(layout.dtype != dtype for layout in layouts):
+            return None
+        is_plain = all(len(x.shape) == 2 and (x.is_dense or x.permuted((1, 0)).is_dense) for x in layouts)
+        is_batch = a[1].shape[:-2] == b[1].shape[:-2] and all(len(x.shape) > 2 and x.is_dense for x in layouts)
+        if not (is_plain or (is_batch and dtype.itemsize >= 4)):
+            return None
+        result, left, right = (self.export(*operand) for operand in (out, a, b))
+
+        def run() -> None:
+            with self.turn as stream, stream:
+                cupy.matmul(left, right, out=result)
+
+        return run
+
     def synchronize(self) -> None:
         with self.turn as stream:
             stream.synchronize()
@@ -202,10 +221,11 @@ class CudaDevice(Device):
             stream.synchronize()
             self._pool.free_all_blocks()
 
-    def adopt(self, array: Any) -> tuple[Buffer, Layout] | None:
+    def adopt(self, array: Any) -> tuple[Buffer, Layout, bool] | None:
         if not isinstance(array, cupy.ndarray) or array.data.device_id != self.index:
             return None
-        return Buffer(array, array.data.ptr), layout_of(array.dtype, array.shape, array.strides, array.data.ptr)
+        address = array.data.ptr
+        return Buffer(array, address), layout_of(array.dtype, array.shape, array.strides, address), True
 
     def export(self, buffer: Buffer, layout: Layout) -> Any:
         low, high = layout.extent
@@ -213,6 +233,20 @@ class CudaDevice(Device):
         strides = tuple(stride * layout.dtype.itemsize for stride in layout.strides)
         with self.turn:
             return cupy.ndarray(layout.shape, layout.dtype, cupy.cuda.MemoryPointer(memory, -low), strides)
+
+
+def adopt_interface(array: Any) -> View:
+    """The memory of an object that offers only `__cuda_array_interface__`."""
+    _fork.check()
+    interface = array.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise TypeError("got a masked array, whose mask would be ignored; expected a plain one")
+    address, is_read_only = interface["data"]
+    layout = layout_of(np.dtype(interface["typestr"]), interface["shape"], interface.get("strides"), address)
+    device = open_device("cuda", runtime.pointerGetAttributes(address).device if address else runtime.getDevice())
+    if interface.get("stream") is not None:
+        runtime.streamSynchronize(interface["stream"])
+    return View(device, Buffer(array, address), layout, not is_read_only)
 
 
 def _send(address: int, data: bytes, stream: Any) -> None:

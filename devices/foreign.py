@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ..kernels.dtypes import dtype_named
 from ..kernels.layout import Layout
+from . import dlpack
 from .protocol import Buffer, Device
 from .registry import host_device, open_device, opened_devices
 from .strides import layout_of
@@ -17,6 +19,19 @@ from .view import View
 
 def is_instance(array: object, module: str, name: str) -> bool:
     return isinstance(array, getattr(sys.modules.get(module), name, ()))
+
+
+def is_device_array(array: object) -> bool:
+    """Whether something is an array with a device of its own, rather than host data that NumPy can read."""
+    if isinstance(array, np.ndarray | np.generic):
+        return False
+    kind = type(array)
+    return (
+        hasattr(kind, "__dlpack__")
+        or is_instance(array, "cupy", "ndarray")
+        or is_instance(array, "pyopencl.array", "Array")
+        or hasattr(array, "__cuda_array_interface__")
+    )
 
 
 def view_of(array: Any, argument: str, near: Device | None = None) -> View:
@@ -42,9 +57,9 @@ def _adopt(array: Any, near: Device | None) -> View | None:
     if isinstance(array, np.ndarray):
         if is_instance(array, "numpy.ma", "MaskedArray"):
             raise TypeError("got a masked array, whose mask would be ignored; expected a plain one")
-        address = array.__array_interface__["data"][0]
+        address, is_read_only = array.__array_interface__["data"]
         layout = layout_of(array.dtype, array.shape, array.strides, address)
-        return View(_host(near), Buffer(array, address), layout, array.flags.writeable)
+        return View(_host(near), Buffer(array, address), layout, not is_read_only)
     if is_instance(array, "torch", "Tensor"):
         return _adopt_tensor(array, near)
     if is_instance(array, "cupy", "ndarray"):
@@ -58,7 +73,33 @@ def _adopt(array: Any, near: Device | None) -> View | None:
     for device in candidates if near is None else [near, *candidates]:
         if (adopted := device.adopt(array)) is not None:
             return View(device, *adopted)
-    return None
+    if hasattr(array, "__dlpack__"):
+        return _adopt_dlpack(array, near)
+    if hasattr(array, "__cuda_array_interface__"):
+        from .cuda import adopt_interface
+
+        return adopt_interface(array)
+    try:
+        return _adopt(np.asarray(memoryview(array)), near) if not isinstance(array, np.generic) else None
+    except TypeError:
+        return None
+
+
+def _adopt_dlpack(array: Any, near: Device | None) -> View:
+    kind, index = array.__dlpack_device__()
+    try:
+        if kind in (dlpack.CPU, dlpack.CUDA_HOST):
+            device, capsule = _host(near), dlpack.request(array, None)
+        elif kind in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+            device = open_device("cuda", index)
+            with device.turn as stream:  # type: ignore[attr-defined]
+                capsule = dlpack.request(array, stream.ptr or 1)
+        else:
+            raise ValueError(f"got an array on DLPack device type {int(kind)}, expected one on the CPU or CUDA")
+    except BufferError as error:
+        raise ValueError(f"its library refuses to share it: {error}") from None
+    address, layout, writeable = dlpack.read(capsule)
+    return View(device, Buffer(capsule, address), layout, writeable)
 
 
 def _adopt_tensor(tensor: Any, near: Device | None) -> View:
@@ -78,7 +119,7 @@ def _adopt_tensor(tensor: Any, near: Device | None) -> View:
         device.turn.other_stream = partial(raw_stream, index)  # type: ignore[attr-defined]
     else:
         raise ValueError(f"got a tensor on {tensor.device}, expected one on the CPU or an NVIDIA GPU")
-    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
     layout = Layout(dtype, tuple(tensor.shape), tuple(tensor.stride()))
     address = tensor.data_ptr()
     if layout.size and (not address or address % dtype.alignment):

@@ -14,7 +14,9 @@ from ..kernels.kernel import Kernel, Launch
 from ..kernels.layout import Layout
 from .protocol import Buffer, Command, Device, DeviceInfo, out_of_memory
 
-_ALIGNMENT = 64
+# Large blocks start on a page. NumPy's start 16 bytes into one, and a stream a little ahead of another modulo 4,096
+# makes x86 processors mistake loads for dependent on stores.
+_PAGE, _LINE = 4096, 64
 # malloc recycles small blocks well. It maps large ones afresh, and touching new pages costs more than most kernels.
 _SMALL_BYTES = 1 << 12
 _POOL_BYTES = 1 << 29
@@ -44,13 +46,14 @@ class _Pool:
     def take(self, nbytes: int) -> Buffer:
         # Rounded up by an eighth at most, so that similar sizes share blocks.
         grain = 1 << nbytes.bit_length() - 4 if nbytes <= _POOL_BYTES else 1
-        size = -(-nbytes // grain) * grain + _ALIGNMENT
+        alignment = _PAGE if nbytes > 16 * _PAGE else _LINE
+        size = -(-nbytes // grain) * grain + alignment
         try:
             memory = self._free[size].pop()
             self._held -= size
         except (KeyError, IndexError):
             array = np.empty(size, np.uint8)
-            memory = array, -(-array.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+            memory = array, -(-array.ctypes.data // alignment) * alignment
         return Buffer(_Block(self, memory), memory[1])
 
     def give_back(self, memory: tuple[Array, int], limit: int = _POOL_BYTES) -> None:

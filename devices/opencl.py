@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
+import os
 import struct
 import threading
 import warnings
@@ -27,6 +29,7 @@ from .protocol import Buffer, Command, Device, DeviceError, DeviceInfo, compile_
 from .strides import layout_of
 
 _POOL_BYTES = 1 << 28
+_LLVMPIPE_DEPTH = 4096
 _EXACT_FLAGS = cl.device_fp_config.DENORM | cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
 _OUT_OF_MEMORY = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_RESOURCES", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
 
@@ -171,6 +174,11 @@ class OpenCLDevice(Device):
 
     def bind(self, program: Any, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:
         _fork.check()
+        if launch.depth > _LLVMPIPE_DEPTH and "llvmpipe" in self.info.description:
+            raise DeviceError(
+                f"a product this large sums {launch.depth:,} terms in one loop, and llvmpipe silently cuts long loops "
+                f"short, so device {self} allows {_LLVMPIPE_DEPTH:,}; use another device"
+            )
         addresses: list[int] = []
         runs = list(_share_arguments(launch, buffers, addresses))
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
@@ -206,23 +214,24 @@ class OpenCLDevice(Device):
         _fork.check()
         self._pool.free_held()
 
-    def adopt(self, array: Any) -> tuple[Buffer, Layout] | None:
+    def adopt(self, array: Any) -> tuple[Buffer, Layout, bool] | None:
         if not isinstance(array, cl.array.Array) or array.queue != self.queue:
             return None
         layout = layout_of(array.dtype, array.shape, array.strides, array.offset)
         memory, offset = array.base_data, array.offset
         if memory is None:
-            return Buffer(self._unused, 0), layout
+            return Buffer(self._unused, 0), layout, True
         if not isinstance(memory, cl.MemoryObjectHolder):
             raise TypeError("got a PyOpenCL array in shared virtual memory, expected one in a buffer")
         _fork.check()
         # Work on the array may still be pending on another queue.
         if pending := [event for event in array.events if event.command_queue != self.queue]:
             cl.enqueue_barrier(self.queue, wait_for=pending)
+        writeable = not memory.flags & cl.mem_flags.READ_ONLY
         # Using a sub-buffer beside its parent is undefined, so the parent is used.
         if (parent := memory.associated_memobject) is not None:
             memory, offset = parent, offset + memory.offset
-        return Buffer(memory, offset), layout
+        return Buffer(memory, offset), layout, writeable
 
     def export(self, buffer: Buffer, layout: Layout) -> Any:
         strides = tuple(stride * layout.dtype.itemsize for stride in layout.strides)
@@ -247,6 +256,16 @@ def _share_arguments(
             numbers, first = {}, first_group
         addresses += [(numbers.setdefault(handle, len(numbers)) << BUFFER_SHIFT) + offset for handle, offset in own]
     yield first, list(numbers)
+
+
+def _abandon() -> None:
+    """In a forked child, freeing an event would wait for a driver thread that is not there."""
+    for device in list(_by_queue.values()):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon)
 
 
 @atexit.register

@@ -19,7 +19,7 @@ _SOLVER_WORK = 100_000
 def address_space(view: View) -> Hashable:
     """Equal for views whose addresses can be compared."""
     memory = view.device.info.memory
-    return memory if memory == "host" else view.device.info if memory == "device" else view.buffer.handle  # type: ignore[no-any-return]
+    return memory if memory == "host" else view.device.info if memory == "device" else view.buffer.handle
 
 
 def byte_range(view: View) -> tuple[int, int]:

@@ -6,7 +6,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Protocol, TypeAlias, runtime_checkable
 
 from ..kernels.dtypes import Array
 from ..kernels.kernel import Kernel, Launch, Schedule
@@ -33,6 +33,10 @@ class Buffer(NamedTuple):
 
     def at(self, offset: int) -> Buffer:
         return Buffer(self.handle, self.address + offset)
+
+    def __reduce_ex__(self, _: object) -> NoReturn:
+        # A copy of the handle beside the old address would write to memory that it does not own.
+        raise TypeError("device memory cannot be pickled or deep-copied; copy an optimizer through its state_dict()")
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,12 +102,16 @@ class Device(Protocol):
 
         return run
 
+    def gemm(self, out: tuple[Buffer, Layout], a: tuple[Buffer, Layout], b: tuple[Buffer, Layout]) -> Command | None:
+        """A command that computes `out = a @ b` with a vendor's library, or None to use the generated kernel."""
+        return None
+
     def release_memory(self) -> None:
         """Give back memory that is kept for reuse."""
         return None
 
-    def adopt(self, array: object) -> tuple[Buffer, Layout] | None:
-        """The memory of an array from the back end's own library, if it is one and lies on this device."""
+    def adopt(self, array: object) -> tuple[Buffer, Layout, bool] | None:
+        """For an array of the back end's own library on this device: its memory, and whether it may be written."""
         return None
 
     def export(self, buffer: Buffer, layout: Layout) -> Any:

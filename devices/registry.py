@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import os
 import re
@@ -12,7 +13,8 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import TypeAlias
 
-from .cpu import CpuDevice, check_threads
+from .checks import check_count
+from .cpu import MAX_THREADS, CpuDevice
 from .host import NumpyDevice
 from .protocol import Device, DeviceError
 
@@ -109,7 +111,26 @@ def get_device(name: str | Device | None = "auto", *, reproducible: bool = False
         device = name
     else:
         raise TypeError(f"device: got {name!r}, expected a name such as 'cpu' or a Device")
-    return getattr(device, "without_gemm", device) if reproducible else device
+    return _without_gemm(device) if reproducible else device
+
+
+def _no_gemm(*_: object) -> None:
+    return None
+
+
+def _without_gemm(device: Device) -> Device:
+    """A twin that shares the device's memory and kernels, and so its `info`."""
+    if type(device).gemm is Device.gemm or is_reproducible_twin(device):
+        return device
+    if "_twin" not in vars(device):
+        twin = copy.copy(device)
+        vars(twin)["gemm"] = _no_gemm
+        vars(device)["_twin"] = twin
+    return vars(device)["_twin"]  # type: ignore[no-any-return]
+
+
+def is_reproducible_twin(device: Device) -> bool:
+    return device.gemm is _no_gemm
 
 
 def _chosen_by_environment() -> str:
@@ -151,7 +172,7 @@ def _best() -> Device:
 
 def host_device() -> Device:
     """The device that works on other libraries' arrays in host memory."""
-    return _named("auto") if _chosen_by_environment() in ("numpy", "cpu") else _cpu_or_fallback()
+    return _named("auto") if _chosen_by_environment().removesuffix(":0") in ("numpy", "cpu") else _cpu_or_fallback()
 
 
 @cache
@@ -165,7 +186,7 @@ def _cpu_or_fallback() -> Device:
 
 def set_num_threads(count: int) -> None:
     """Set how many threads the cpu device may use. Results do not depend on it."""
-    check_threads(count, "count")
+    count = check_count(count, "count", 1, MAX_THREADS)
     if isinstance(device := _cpu_or_fallback(), CpuDevice):
         device.set_threads(count)
 

@@ -42,7 +42,7 @@ def _of_tensor(tensor: Any) -> Any:
 _NOTHING = _Reader(lambda _: None, lambda _: 0)
 _MATRIX = _Reader(attrgetter("_view.device", "_view.layout", "_view.writeable"), attrgetter("_view.buffer.address"))
 _NUMPY = _Reader(
-    attrgetter("shape", "strides", "dtype", "flags.aligned", "flags.writeable"),
+    attrgetter("shape", "strides", "dtype", "flags.num"),
     lambda array: array.__array_interface__["data"][0],
 )
 _CUPY = _Reader(attrgetter("shape", "strides", "dtype", "data.device_id"), attrgetter("data.ptr"))
@@ -98,7 +98,7 @@ def _native_survey(cpu: CpuDevice) -> Callable[..., int] | None:
         ctypes.c_int64, ctypes.py_object, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p
     )
     function = prototype(("tercet_survey", cpu.runtime))
-    get_item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value
+    get_item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value or 0
     python = (ctypes.c_ssize_t * 4)(get_item, object.__basicsize__, id(np.ndarray), id(None))
 
     def survey(arrays: list[Any], count: int, words: Any, room: int) -> int:

@@ -1,10 +1,10 @@
-"""Fill, copy and cast."""
+"""Fill, copy, cast and count."""
 
 from __future__ import annotations
 
 from functools import cache
 
-from .dtypes import RAW, UINT64, DType
+from .dtypes import INT64, RAW, UINT64, DType
 from .map import Map
 from .trace import Trace
 
@@ -26,4 +26,12 @@ def copy(target: DType, source: DType) -> Map:
 def _copy(target: DType, source: DType) -> Map:
     trace = Trace()
     trace.stream(target).store(trace.stream(source).load())
+    return Map(trace)
+
+
+@cache
+def multiples() -> Map:
+    """Streams: the int64 target. Scalar: the step."""
+    trace = Trace()
+    trace.stream(INT64).store(trace.index * trace.scalar(INT64))
     return Map(trace)

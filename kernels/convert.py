@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, DType, arithmetic
+from .dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, DType, arithmetic, is_bfloat16
 from .graph import Value, bitcast, bits_of, cast, where
 
 MAGNITUDE = 0x7FFFFFFF
@@ -18,7 +18,7 @@ _HALF_SMALLEST_NORMAL = (127 - 14) << 23
 
 def widen(raw: Value, stored: DType) -> Value:
     """The arithmetic value of what a load from an array of dtype `stored` gave."""
-    if stored == BFLOAT16:
+    if is_bfloat16(stored):
         return bitcast(raw << 16, FLOAT32)
     if stored == FLOAT16:
         shifted = (raw & 0x7FFF) << 13
@@ -51,7 +51,7 @@ def to_half(single: Value, stored: DType, noise: Value | None = None) -> Value:
     """A float32's 16-bit pattern, rounded to nearest even, or stochastically with 16 bits of `noise`."""
     bits = bits_of(single)
     magnitude = bits & MAGNITUDE
-    if stored == BFLOAT16:
+    if is_bfloat16(stored):
         push = 0x7FFF + ((bits >> 16) & 1) if noise is None else noise
         return where(magnitude > INFINITY, bits | 0x400000, bits + push) >> 16
     if noise is None:

@@ -42,6 +42,7 @@ SPELLINGS = {
     "eq": "{0} == {1}",
     "ne": "{0} != {1}",
     "select": "{0} ? {1} : {2}",
+    "label": "{0}",
     "cast": "({type}){0}",
     "bitcast": "as_{type}({0})",
 }
@@ -69,6 +70,6 @@ def literal(number: np.generic, dialect: Dialect) -> str:
         whole = int(number.item())
         suffix = ("u" if dtype.kind == "u" else "") + (dialect.long_suffix if dtype.itemsize == 8 else "")
         # The most negative integer has no literal.
-        lowest = dtype.kind == "i" and whole == np.iinfo(dtype).min
+        lowest = dtype.kind == "i" and whole == -(1 << 8 * dtype.itemsize - 1)
         text = f"{whole + 1}{suffix} - 1" if lowest else f"{whole}{suffix}"
     return f"({text})" if text.startswith("-") else text

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -14,7 +15,6 @@ Array: TypeAlias = npt.NDArray[Any]
 FLOAT64: DType = np.dtype(np.float64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT16: DType = np.dtype(np.float16)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 INT64: DType = np.dtype(np.int64)
 INT32: DType = np.dtype(np.int32)
 INT16: DType = np.dtype(np.int16)
@@ -25,39 +25,72 @@ UINT16: DType = np.dtype(np.uint16)
 UINT8: DType = np.dtype(np.uint8)
 BOOL: DType = np.dtype(np.bool_)
 
-FLOATS = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)
-HALVES = (FLOAT16, BFLOAT16)
-INTEGERS = (INT8, UINT8, INT32, INT64)
-SUPPORTED = (*FLOATS, *INTEGERS, BOOL)
-
 #: The dtype that moves an element of each size without looking at it.
 RAW = {1: UINT8, 2: UINT16, 4: UINT32, 8: UINT64}
 
-_ARITHMETIC = {FLOAT16: FLOAT32, BFLOAT16: FLOAT32, INT8: INT32, UINT8: INT32, INT16: INT32, UINT16: INT32}
+_ARITHMETIC = {FLOAT16: FLOAT32, INT8: INT32, UINT8: INT32, INT16: INT32, UINT16: INT32}
 
 
-def as_dtype(spec: object, allowed: tuple[DType, ...] = SUPPORTED, argument: str = "dtype") -> DType:
-    """The member of `allowed` that a name, a type or a NumPy dtype stands for."""
+@cache
+def bfloat16() -> DType:
+    """Loaded on first use: some releases of ml_dtypes take over a second to import."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def dtype_named(name: str) -> DType:
+    return bfloat16() if name == "bfloat16" else np.dtype(name)
+
+
+class DTypes:
+    """A set of dtypes that can hold bfloat16 without loading it."""
+
+    def __init__(self, *names: str) -> None:
+        self.names = names
+        self._plain = frozenset(np.dtype(name) for name in names if name != "bfloat16")
+
+    def __contains__(self, dtype: DType) -> bool:
+        return dtype in self._plain or (is_bfloat16(dtype) and "bfloat16" in self.names)
+
+    def __iter__(self) -> Iterator[DType]:
+        return map(dtype_named, self.names)
+
+    def __str__(self) -> str:
+        return ", ".join(self.names)
+
+
+HALVES = DTypes("float16", "bfloat16")
+FLOATS = DTypes("float64", "float32", *HALVES.names)
+INTEGERS = DTypes("int8", "uint8", "int32", "int64")
+SUPPORTED = DTypes(*FLOATS.names, *INTEGERS.names, "bool")
+
+
+def as_dtype(spec: Any, allowed: DTypes = SUPPORTED, argument: str = "dtype") -> DType:
+    """The member of `allowed` that a name, a type, or a NumPy or PyTorch dtype stands for."""
+    if type(spec).__module__ == "torch":
+        spec = str(spec).removeprefix("torch.")
     try:
-        dtype = None if spec is None else np.dtype(spec)  # type: ignore[call-overload]
-    except (TypeError, ValueError):
+        dtype = None if spec is None else dtype_named(spec) if isinstance(spec, str) else np.dtype(spec)
+    except (TypeError, ValueError, SyntaxError):
         dtype = None
     if dtype is None or dtype not in allowed:
-        came = repr(spec) if dtype is None else str(dtype)
-        raise TypeError(f"{argument}: got {came}, expected one of {', '.join(d.name for d in allowed)}")
-    return allowed[allowed.index(dtype)]
+        raise TypeError(f"{argument}: got {repr(spec) if dtype is None else dtype}, expected one of {allowed}")
+    return dtype
 
 
 def arithmetic(dtype: DType) -> DType:
     """The dtype in which values stored as `dtype` are computed."""
-    return _ARITHMETIC.get(dtype, dtype)
+    return FLOAT32 if is_bfloat16(dtype) else _ARITHMETIC.get(dtype, dtype)
 
 
 def promote(*dtypes: DType) -> DType:
     """NumPy's promotion, with bfloat16 ranked like float16; the two together give float32."""
-    if BFLOAT16 not in dtypes:
-        return np.result_type(*dtypes)
-    result = np.result_type(*(FLOAT16 if dtype == BFLOAT16 else dtype for dtype in dtypes))
-    if result != FLOAT16:
+    result = np.result_type(*(FLOAT16 if is_bfloat16(dtype) else dtype for dtype in dtypes))
+    if result != FLOAT16 or not any(map(is_bfloat16, dtypes)):
         return result
-    return FLOAT32 if FLOAT16 in dtypes else BFLOAT16
+    return FLOAT32 if FLOAT16 in dtypes else bfloat16()

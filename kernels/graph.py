@@ -15,7 +15,7 @@ Operand: TypeAlias = "Value | float | int | bool | np.generic"
 
 MAX_NODES = 20_000
 _RANK = {dtype: rank for rank, dtype in enumerate((BOOL, INT32, UINT32, INT64, UINT64, FLOAT32, FLOAT64))}
-_default_float: ContextVar[DType] = ContextVar("default_float", default=FLOAT32)
+_default_float: ContextVar[DType | None] = ContextVar("default_float", default=None)
 _OPERATOR_UFUNCS = {
     "add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "power": "pow",
     "floor_divide": "floordiv", "remainder": "mod", "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor",
@@ -30,13 +30,22 @@ class TraceError(TypeError):
 
 
 @contextmanager
-def default_float(dtype: DType) -> Iterator[None]:
-    """Set the float type taken by Python floats that meet no traced float, as in `where(c, 0.1, 0.2)`."""
+def tracing(dtype: DType) -> Iterator[None]:
+    """Around a user's function. Python floats that meet no traced one, as in `where(c, 0.1, 0.2)`, take `dtype`."""
     token = _default_float.set(dtype)
     try:
         yield
     finally:
         _default_float.reset(token)
+
+
+def is_tracing() -> bool:
+    return _default_float.get() is not None
+
+
+def _float_in_use() -> DType:
+    dtype = _default_float.get()
+    return FLOAT32 if dtype is None else dtype
 
 
 def _operator(build: Callable[[Value, Value], Value]) -> tuple[Callable[[Value, Operand], Value], ...]:
@@ -151,7 +160,7 @@ class Value:
         """Convert as `Matrix.astype` does. A narrow dtype rounds the value; arithmetic goes on in 32 bits."""
         from .convert import convert
 
-        return convert(self, as_dtype(dtype))
+        return labelled(convert(self, as_dtype(dtype)), as_dtype(dtype))
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype}>"
@@ -216,7 +225,7 @@ def _as_number(operand: Any) -> Value | bool | int | float:
     if isinstance(operand, np.ndarray) and operand.ndim == 0:
         operand = operand[()]
     if isinstance(operand, np.generic):
-        operand = float(operand) if arithmetic(operand.dtype).kind == "f" else operand.item()  # type: ignore[arg-type]
+        operand = float(operand) if arithmetic(operand.dtype).kind == "f" else operand.item()
     if not isinstance(operand, Value | bool | int | float):
         raise TraceError(
             f"a kernel got a value of type {type(operand).__name__}, expected a traced value or a number; "
@@ -230,7 +239,7 @@ def unify(*operands: Operand) -> tuple[Value, ...]:
     items = [_as_number(operand) for operand in operands]
     dtype = max((item.dtype for item in items if isinstance(item, Value)), key=_RANK.__getitem__, default=BOOL)
     if dtype.kind != "f" and any(isinstance(item, float) for item in items):
-        dtype = _default_float.get()
+        dtype = _float_in_use()
     elif dtype == BOOL and any(type(item) is int for item in items):
         dtype = INT32
     return tuple(cast(item, dtype) if isinstance(item, Value) else constant(item, dtype) for item in items)
@@ -238,7 +247,7 @@ def unify(*operands: Operand) -> tuple[Value, ...]:
 
 def to_float(operand: Operand) -> Value:
     (value,) = unify(operand)
-    return value if value.is_float else cast(value, _default_float.get())
+    return value if value.is_float else cast(value, _float_in_use())
 
 
 def cast(value: Value, dtype: DType) -> Value:
@@ -246,6 +255,11 @@ def cast(value: Value, dtype: DType) -> Value:
     if value.dtype == dtype:
         return value
     return value != 0 if dtype == BOOL else Value("cast", dtype, (value,))
+
+
+def labelled(value: Value, stored: DType) -> Value:
+    """The same value, marked with the dtype that a result computed from it should be stored in."""
+    return Value("label", value.dtype, (value,), stored)
 
 
 def bitcast(value: Value, dtype: DType) -> Value:

@@ -39,13 +39,15 @@ class Launch:
     from `first_groups[j]` on, and `arrays` consecutive addresses.
     """
 
-    __slots__ = ("_head", "_pack", "arrays", "first_groups", "groups", "jobs", "work")
+    __slots__ = ("_head", "_pack", "arrays", "depth", "first_groups", "groups", "jobs", "work")
 
-    def __init__(self, jobs: Sequence[Job], arrays: int, work: int) -> None:
+    def __init__(self, jobs: Sequence[Job], arrays: int, work: int, depth: int = 0) -> None:
         self.jobs = jobs
         self.arrays = arrays
         #: A rough cost, in elements moved; a CPU back end decides by it whether threads are worth waking.
         self.work = work
+        #: The length of a work-item's longest loop, where that grows with the shapes.
+        self.depth = depth
         width = 1 + max((len(job.words) for job in jobs), default=0)
         words = [len(jobs), width]
         self.first_groups: list[int] = []

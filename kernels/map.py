@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -168,7 +168,7 @@ class _MapKernel(Kernel):
             "LANES": cpu_lanes if schedule == "cpu" else 4,
             "PEAKS": len(peaks),
         }
-        return printer.fill(f"map_{schedule}.c", defines, slots)
+        return printer.fill([f"map_{schedule}.c"], defines, slots)
 
     def evaluate(self, launch: Launch, addresses: Sequence[int], scalars: bytes) -> None:
         trace = self._map.trace
@@ -197,15 +197,20 @@ class Leaves:
         self.addresses = addresses
         self.settings: Sequence[int] = ()
         self.span = slice(0, 0)
+        self.variables: Mapping[Value, Any] = {}
         self._scalars = np.frombuffer(scalars, np.int64)
         streams = [slot for slot in trace.slots if isinstance(slot, Stream)]
-        arrays = {slot: raw_array(addresses[slot.index], layout) for slot, layout in zip(streams, layouts)}
+        arrays = {
+            s: raw_array(addresses[s.index], layout._replace(dtype=s.dtype)) for s, layout in zip(streams, layouts)
+        }
         self.dtypes = {slot: array.dtype for slot, array in arrays.items()}
         self.streams: dict[Slot, Any] = {
             slot: array.reshape(-1) if array.flags.c_contiguous else array.flat for slot, array in arrays.items()
         }
 
     def __call__(self, node: Value, *args: Array) -> Any:
+        if node in self.variables:
+            return self.variables[node]
         match node.op:
             case "load":
                 return np.array(self.streams[node.detail][self.span])

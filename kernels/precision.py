@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .convert import INFINITY, MAGNITUDE, to_half
-from .dtypes import BFLOAT16, FLOAT32, HALVES, INT8, INT16, INT32, DType, arithmetic
+from .dtypes import FLOAT32, HALVES, INT8, INT16, INT32, DType, arithmetic, is_bfloat16
 from .graph import Value, bitcast, bits_of, cast, where
 from .trace import Stream, Trace
 
@@ -67,8 +67,8 @@ def hold_state(trace: Trace, stored: DType, compute: DType, is_square: bool, noi
     stream = trace.stream(stored)
     if stored == INT8:
         value, keep = _in_blocks(trace, stream, is_square, noise)
-    elif stored == BFLOAT16:
-        value, keep = stream.load(), lambda new: stream.store_raw(to_half(new, BFLOAT16, noise()))
+    elif is_bfloat16(stored):
+        value, keep = stream.load(), lambda new: stream.store_raw(to_half(new, stored, noise()))
     else:
         value, keep = stream.load(), stream.store
     wide = FLOAT32 if stored == INT8 else arithmetic(stored)

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from .dialects import DIALECTS, SPELLINGS, WRAPPING, literal, value_type
-from .dtypes import FLOAT32
+from .dtypes import FLOAT32, DType
 from .graph import Value
 
 
@@ -39,6 +39,9 @@ class Printer:
     def store(self, target: str, stored: str, node: Value) -> str:
         return f"{target} = ({stored}){self.name(node)};"
 
+    def fma(self, dtype: DType) -> str:
+        return SPELLINGS["fma"].format("a", "b", "c", suffix=self.dialect.float32_suffix if dtype == FLOAT32 else "")
+
     def _expression(self, node: Value) -> str:
         args = [self.name(arg) for arg in node.args]
         kind = value_type(node.dtype)
@@ -60,8 +63,8 @@ class Printer:
         suffix = self.dialect.float32_suffix if node.dtype == FLOAT32 else ""
         return SPELLINGS[node.op].format(*args, type=kind, suffix=suffix)
 
-    def fill(self, skeleton: str, defines: Mapping[str, object], slots: Mapping[str, Sequence[str]]) -> str:
-        """The whole source: macros, the dialect's header, and the skeleton with each `$slot` line replaced."""
+    def fill(self, files: Sequence[str], defines: Mapping[str, object], slots: Mapping[str, Sequence[str]]) -> str:
+        """The whole source: macros, the dialect's header, and the skeleton's files with each `$slot` line replaced."""
 
         def indented(found: re.Match[str]) -> str:
             return "".join(f"{found[1]}{line}\n" for line in slots[found[2]])
@@ -69,5 +72,5 @@ class Printer:
         macros = "".join(
             f"#define {name} {int(value) if isinstance(value, bool) else value}\n" for name, value in defines.items()
         )
-        body = re.sub(r"^( *)\$(\w+)\n", indented, _c_file(skeleton), flags=re.MULTILINE)
+        body = re.sub(r"^( *)\$(\w+)\n", indented, "\n".join(map(_c_file, files)), flags=re.MULTILINE)
         return "\n".join((macros, _c_file(self.dialect.header), _c_file("job.h"), body))

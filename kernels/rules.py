@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 from math import sqrt as host_sqrt
 from typing import Any, ClassVar
 
@@ -50,11 +51,11 @@ class AdamRule(Rule):
 
     @staticmethod
     def update(p: Value, g: Value, state: Any, c: Any) -> Value:
-        m = state.exp_avg = lerp(state.exp_avg, g, c.gain1)
+        state.exp_avg = m = lerp(state.exp_avg, g, c.gain1)
         v = state.exp_avg_sq = c.beta2 * state.exp_avg_sq + c.gain2 * g * g
         if c.amsgrad:
             v = state.max_exp_avg_sq = maximum(state.max_exp_avg_sq, v)
-        return p - c.step_size * (m / (sqrt(v) * c.unbias2 + c.eps))
+        return p - m / (sqrt(v) * c.unbias2 + c.eps) * c.step_size
 
 
 def lerp(start: Value, end: Value, weight: Value) -> Value:
@@ -65,6 +66,13 @@ def lerp(start: Value, end: Value, weight: Value) -> Value:
 
 def one_minus_power(beta: float, step: int) -> float:
     """1 - beta**step by doubling, without cancellation and without the C library's `pow`, which varies by system."""
+    # The two parts repeat from step to step, so they are remembered.
+    high, low = _one_minus_power(beta, step & ~63), _one_minus_power(beta, step & 63)
+    return high + (low - high * low)
+
+
+@lru_cache(maxsize=1024)
+def _one_minus_power(beta: float, step: int) -> float:
     result, doubled = 0.0, 1.0 - beta
     while step:
         if step & 1:

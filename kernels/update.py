@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, arithmetic
 from .functions import sign
-from .graph import TraceError, Value, cast, default_float, unify, where
+from .graph import TraceError, Value, cast, tracing, unify, where
 from .map import Map
 from .precision import hold_state, hold_weight
 from .random import rounding_noise, words
@@ -91,7 +91,7 @@ def _run(
 ) -> tuple[Value, dict[str, Value]]:
     state = _State(fetch)
     c = SimpleNamespace(**{name: number() if switch is None else switch for name, switch in signature})
-    with default_float(p.dtype):
+    with tracing(p.dtype):
         result = rule.update(p, g, state, c)
         if not isinstance(result, Value):
             raise TraceError(f"{rule.__name__}.update returned {type(result).__name__}, expected the new parameter")

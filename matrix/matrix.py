@@ -1,63 +1,165 @@
-"""Matrix: an N-dimensional array in a device's memory."""
+"""Matrix: an N-dimensional array in a device's memory, which behaves as NumPy's does."""
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from ..devices.foreign import is_instance, view_of
+from ..devices.checks import check_flag, check_same_device, check_shape, check_writeable
+from ..devices.foreign import is_device_array, view_of
 from ..devices.protocol import Device
 from ..devices.registry import get_device
-from ..devices.view import View, allocate, as_host_array, dense_copy, download, fill, from_host, no_float64
-from ..kernels.dtypes import FLOAT64, Array, DType, as_dtype
+from ..devices.view import View, allocate, as_host_array, copy, dense_copy, download, fill, from_host
+from ..kernels.dtypes import FLOATS, Array, DType, as_dtype
 from ..kernels.layout import Layout, Shape
-from .values import as_shape, convert_on_host, host_values
+from . import arithmetic, exchange, indexing, products, reductions, sampling, transfer
+from .display import describe
+from .elementwise import Operation
+from .operands import NUMBERS, check_dtype, gather_operands, safe_from
+from .reductions import Stats, as_axes
+from .values import as_shape, host_values
+
+Self = TypeVar("Self", bound="Matrix")
+Axis = int | Sequence[int] | None
+DeviceName = str | Device | None
 
 
-def check_dtype(device: Device, dtype: DType) -> None:
-    if dtype == FLOAT64 and not device.info.float64:
-        raise no_float64(device, "dtype")
+def apply(operation: Operation, items: Sequence[Any], out: Any = None) -> Any:
+    """One result of an elementwise operation, in `out` if that is given."""
+    if out is None:
+        return wrap(operation(gather_operands(operation.name, items))[0])
+    *operands, target = gather_operands(operation.name, [*items, writable(out)])
+    if not any(type(operand) is View for operand in operands):
+        raise TypeError(f"{operation.name}: got only numbers, expected at least one Matrix")
+    operation(operands, [target])
+    return out
+
+
+def writable(out: Any) -> Any:
+    """`out`, in a form that cannot be mistaken for a number."""
+    return out if isinstance(out, Matrix) else wrap(view_of(out, "out"))
+
+
+def _binary(operation: Operation, *, reflected: bool = False) -> Callable[[Matrix, Any], Matrix]:
+    def method(self: Matrix, other: Any) -> Matrix:
+        view = self._view
+        if isinstance(other, Matrix) and other._view[0] is view[0]:
+            other = other._view
+        elif type(other) not in NUMBERS:
+            if not isinstance(other, (*NUMBERS, list, tuple)) and not hasattr(other, "shape"):
+                return NotImplemented  # type: ignore[no-any-return]
+            return apply(operation, (other, self) if reflected else (self, other))  # type: ignore[no-any-return]
+        result = _new(Matrix)
+        result._view = operation((other, view) if reflected else (view, other))[0]
+        return result
+
+    return method
+
+
+def _operator(operation: Operation) -> tuple[Callable[[Matrix, Any], Matrix], ...]:
+    """An operator's plain, reflected and in-place methods."""
+    return _binary(operation), _binary(operation, reflected=True), lambda a, b: apply(operation, (a, b), a)
 
 
 class Matrix:
-    """A copy of `data` on a device."""
+    """A copy of `data` (numbers, nested sequences, or any library's array) on a device.
+
+    The dtype is the data's unless one is given. The device is that of a Matrix or a GPU array, and otherwise "auto".
+    """
 
     __slots__ = ("__weakref__", "_view")
     _view: View
 
-    def __init__(self, data: Any, dtype: object = None, device: str | Device | None = None) -> None:
+    def __init__(self, data: Any, dtype: object = None, device: DeviceName = None) -> None:
         wanted = None if dtype is None else as_dtype(dtype)
-        libraries = (("torch", "Tensor"), ("cupy", "ndarray"), ("pyopencl.array", "Array"))
-        if isinstance(data, Matrix) or any(is_instance(data, *library) for library in libraries):
+        if is_device_array(data):
             source = view_of(data, "data")
-            target = source.device if device is None else get_device(device)
-            wanted = as_dtype(source.layout.dtype, argument="data") if wanted is None else wanted
-            check_dtype(target, wanted)
-            if target.info is source.device.info:
-                self._view = dense_copy(source, wanted)
-            else:
-                self._view = from_host(target, convert_on_host(download(source), wanted))
+            is_placed = isinstance(data, Matrix) or source.device.info.memory != "host"
+            target = source.device if device is None and is_placed else get_device(device)
+            if target.info is source.device.info and (isinstance(data, Matrix) or source.layout.dtype in FLOATS):
+                check_dtype(target, source.layout.dtype if wanted is None else wanted, "dtype")
+                self._view = dense_copy(source._replace(device=target), wanted)
+                return
+            data = download(source)
         else:
-            target, values = get_device(device), host_values(data, wanted, "data")
-            check_dtype(target, values.dtype)
-            self._view = from_host(target, values)
+            target = get_device(device)
+        values = host_values(data, wanted, "data")
+        check_dtype(target, values.dtype, "data")
+        self._view = from_host(target, values)
 
     @classmethod
-    def empty(cls, shape: Any, dtype: object = "float32", device: str | Device | None = None) -> Matrix:
+    def empty(cls: type[Self], shape: Any, dtype: object = "float32", device: DeviceName = None) -> Self:
+        """Uninitialised memory."""
         target, layout = get_device(device), Layout.dense(as_dtype(dtype), as_shape(shape))
-        check_dtype(target, layout.dtype)
-        return wrap(allocate(target, layout))
+        check_dtype(target, layout.dtype, "dtype")
+        result = _new(cls)
+        result._view = allocate(target, layout)
+        return result
 
     @classmethod
-    def zeros(cls, shape: Any, dtype: object = "float32", device: str | Device | None = None) -> Matrix:
+    def full(cls: type[Self], shape: Any, value: float, dtype: object = "float32", device: DeviceName = None) -> Self:
         result = cls.empty(shape, dtype, device)
-        fill(result._view, 0)
+        result[...] = value
+        return result
+
+    @classmethod
+    def zeros(cls: type[Self], shape: Any, dtype: object = "float32", device: DeviceName = None) -> Self:
+        return cls.full(shape, 0, dtype, device)
+
+    @classmethod
+    def ones(cls: type[Self], shape: Any, dtype: object = "float32", device: DeviceName = None) -> Self:
+        return cls.full(shape, 1, dtype, device)
+
+    @classmethod
+    def uniform(
+        cls: type[Self],
+        shape: Any,
+        low: float = 0.0,
+        high: float = 1.0,
+        *,
+        seed: int | None = None,
+        dtype: object = "float32",
+        device: DeviceName = None,
+    ) -> Self:
+        """Values in [low, high) that depend on the seed and each element's index alone."""
+        result = cls.empty(shape, as_dtype(dtype, FLOATS), device)
+        sampling.fill_uniform(result._view, low, high, seed)
+        return result
+
+    @classmethod
+    def normal(
+        cls: type[Self],
+        shape: Any,
+        mean: float = 0.0,
+        std: float = 1.0,
+        *,
+        seed: int | None = None,
+        dtype: object = "float32",
+        device: DeviceName = None,
+    ) -> Self:
+        """Normal values that depend on the seed and each element's index alone."""
+        result = cls.empty(shape, as_dtype(dtype, FLOATS), device)
+        sampling.fill_normal(result._view, mean, std, seed)
         return result
 
     @property
     def shape(self) -> Shape:
         return self._view.layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self._view.layout.size
+
+    @property
+    def nbytes(self) -> int:
+        return self._view.layout.nbytes
 
     @property
     def dtype(self) -> DType:
@@ -67,41 +169,314 @@ class Matrix:
     def device(self) -> Device:
         return self._view.device
 
+    # Copies
+
     def numpy(self) -> Array:
+        """A copy on the host, always."""
         return download(self._view)
 
+    def item(self) -> Any:
+        """The only element, as a Python number. This waits for the device."""
+        if self.size != 1:
+            raise ValueError(
+                f"got a Matrix of shape {self.shape}, expected one element; reduce it first, as with .max()"
+            )
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
     def copy(self) -> Matrix:
-        return Matrix(self)
+        return wrap(dense_copy(self._view))
 
     def astype(self, dtype: object) -> Matrix:
+        """A converted copy. Floats round to nearest even; as integers they truncate and saturate, and NaN gives 0."""
         return Matrix(self, as_dtype(dtype))
 
     def to(self, device: str | Device) -> Matrix:
+        """A copy on another device, or this very Matrix if it is there already."""
         return self if get_device(device) is self.device else Matrix(self, device=device)
+
+    def copy_from(self, source: Any, *, more: bool = False) -> None:
+        """Load exactly as many values as fit, from a sequence, an array on any device, a buffer or a binary stream.
+
+        With `more`, a stream may go on after them. If this raises, nothing has changed.
+        """
+        check_writeable(self._view, "the Matrix")
+        if is_device_array(source):
+            view = view_of(source, "source", self.device)
+            if view.device.info is self.device.info and view.layout.shape == self.shape and isinstance(source, Matrix):
+                self[...] = source
+                return
+            source = download(view)
+        transfer.copy_from(self._view, source, check_flag(more, "more"))
+
+    def copy_to(self, target: Any) -> None:
+        """Copy all values into a list, an array or a buffer of exactly their length, or to a binary stream."""
+        if is_device_array(target):
+            asmatrix(target).copy_from(self)
+        else:
+            transfer.copy_to(self._view, target)
+
+    # Views
+
+    def reshape(self, *shape: Any) -> Matrix:
+        """A view where the strides allow one, and otherwise a copy. One length may be -1."""
+        return wrap(indexing.reshape(self._view, shape[0] if len(shape) == 1 else shape))
+
+    def transpose(self, *axes: Any) -> Matrix:
+        given = axes[0] if len(axes) == 1 else axes or None
+        order = range(self.ndim)[::-1] if given is None else as_axes(given, self.ndim, "axes")
+        if len(order) != self.ndim:
+            raise ValueError(f"axes: got {given!r}, expected each of the {self.ndim} axes once")
+        return wrap(self._view.reshaped(self._view.layout.permuted(order)))
+
+    @property
+    def T(self) -> Matrix:
+        device, buffer, (dtype, shape, strides), writeable = self._view
+        return wrap(View(device, buffer, Layout(dtype, shape[::-1], strides[::-1]), writeable))
+
+    def broadcast_to(self, shape: Any) -> Matrix:
+        """A read-only view."""
+        return wrap(indexing.broadcast_to(self._view, as_shape(shape), "broadcast_to")._replace(writeable=False))
+
+    def __getitem__(self, index: Any) -> Matrix:
+        """A view for integers, slices, None and `...`; a copy of the rows that an array or list of integers names."""
+        return wrap((indexing.take_rows if indexing.is_row_index(index) else indexing.sliced)(self._view, index))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        target = indexing.sliced(self._view, index)
+        check_writeable(target, "the Matrix")
+        if is_device_array(value):
+            source = view_of(value, "value", self.device)
+            check_same_device(source, "the value", target, "the Matrix")
+            as_dtype(source.layout.dtype, argument="value")
+        else:
+            values = host_values(value, self.dtype, "value")
+            if values.ndim == 0:
+                fill(target, int.from_bytes(values.tobytes(), "little"))
+                return
+            source = from_host(self.device, values)
+        while len(source.layout.shape) > len(target.layout.shape) and source.layout.shape[0] == 1:
+            source = indexing.sliced(source, 0)
+        # `m[i] += x` ends by assigning the view to itself.
+        if source[1:3] != target[1:3] or source.buffer.handle is not target.buffer.handle:
+            copy(target, indexing.broadcast_to(safe_from(source, [target]), target.layout.shape, "value"))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a Matrix with no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Matrix]:
+        return (self[row] for row in range(len(self)))
+
+    # Arithmetic
+
+    __add__, __radd__, __iadd__ = _operator(arithmetic.ADD)
+    __sub__, __rsub__, __isub__ = _operator(arithmetic.SUBTRACT)
+    __mul__, __rmul__, __imul__ = _operator(arithmetic.MULTIPLY)
+    __truediv__, __rtruediv__, __itruediv__ = _operator(arithmetic.DIVIDE)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operator(arithmetic.FLOOR_DIVIDE)
+    __mod__, __rmod__, __imod__ = _operator(arithmetic.REMAINDER)
+    __pow__, __rpow__, __ipow__ = _operator(arithmetic.POWER)
+    __and__, __rand__, __iand__ = _operator(arithmetic.AND)
+    __or__, __ror__, __ior__ = _operator(arithmetic.OR)
+    __xor__, __rxor__, __ixor__ = _operator(arithmetic.XOR)
+    __lt__ = _binary(arithmetic.LESS)
+    __le__ = _binary(arithmetic.LESS_EQUAL)
+    __gt__ = _binary(arithmetic.GREATER)
+    __ge__ = _binary(arithmetic.GREATER_EQUAL)
+    __eq__ = _binary(arithmetic.EQUAL)  # type: ignore[assignment]
+    __ne__ = _binary(arithmetic.NOT_EQUAL)  # type: ignore[assignment]
+    __hash__ = None  # type: ignore[assignment]
+
+    def __neg__(self) -> Matrix:
+        return wrap(arithmetic.NEGATIVE([self._view])[0])
+
+    def __pos__(self) -> Matrix:
+        return self.copy()
+
+    def __abs__(self) -> Matrix:
+        return wrap(arithmetic.ABSOLUTE([self._view])[0])
+
+    def __invert__(self) -> Matrix:
+        return wrap(arithmetic.INVERT([self._view])[0])
+
+    def __matmul__(self, other: Any) -> Matrix:
+        if isinstance(other, Matrix):
+            return wrap(products.matmul(self._view, other._view))
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Matrix:
+        return matmul(other, self)
+
+    def __imatmul__(self, other: Any) -> Matrix:
+        return matmul(self, other, out=self)
+
+    # Reductions
+
+    def _reduced(self, reduction: Any, axis: Axis, keepdims: bool, out: Any, needs_elements: str = "") -> Matrix:
+        axes = as_axes(axis, self.ndim)
+        if needs_elements:
+            reductions.check_not_empty(needs_elements, self.shape, axes)
+        result = wrap(reductions.reduce(reduction, [self._view], axes, check_flag(keepdims, "keepdims"))[0])
+        if out is None:
+            return result
+        check_shape(writable(out)._view, "out", result.shape)
+        return apply(arithmetic.POSITIVE, [result], out)  # type: ignore[no-any-return]
+
+    def sum(self, axis: Axis = None, dtype: object = None, out: Any = None, keepdims: bool = False) -> Matrix:
+        """Integers sum as int64. 16-bit floats accumulate in float32."""
+        result = reductions.summed_dtype(self.dtype) if dtype is None else as_dtype(dtype)
+        return self._reduced(reductions.plain("sum", self.dtype, result), axis, keepdims, out)
+
+    def mean(self, axis: Axis = None, dtype: object = None, out: Any = None, keepdims: bool = False) -> Matrix:
+        """The mean of integers is float64, unless `dtype` says otherwise."""
+        result = reductions.averaged_dtype(self.dtype) if dtype is None else as_dtype(dtype, FLOATS)
+        return self._reduced(reductions.plain("mean", self.dtype, result), axis, keepdims, out)
+
+    def min(self, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Matrix:
+        return self._reduced(reductions.plain("min", self.dtype, self.dtype), axis, keepdims, out, "min")
+
+    def max(self, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Matrix:
+        return self._reduced(reductions.plain("max", self.dtype, self.dtype), axis, keepdims, out, "max")
+
+    def argmin(self, axis: Axis = None, out: Any = None, *, keepdims: bool = False) -> Matrix:
+        return self._reduced(reductions.place_of(self.dtype, False), axis, keepdims, out, "argmin")
+
+    def argmax(self, axis: Axis = None, out: Any = None, *, keepdims: bool = False) -> Matrix:
+        """The first place of the largest value; over several axes, its flat index within them."""
+        return self._reduced(reductions.place_of(self.dtype, True), axis, keepdims, out, "argmax")
+
+    def norm(self, ord: float = 2, axis: Axis = None, keepdims: bool = False) -> Matrix:
+        """The L1, L2 or maximum norm of the elements along the axes. Squaring never overflows or underflows."""
+        if ord not in (1, 2, math.inf):
+            raise ValueError(f"ord: got {ord!r}, expected 1, 2 or math.inf")
+        return self._reduced(reductions.norm(self.dtype, ord), axis, keepdims, None)
+
+    def stats(self) -> Stats:
+        """The minimum, maximum, mean, L1 norm and L2 norm, from one pass. This waits for the device."""
+        return reductions.stats(self._view)
+
+    # Other libraries
+
+    def native(self) -> Any:
+        """A NumPy, CuPy or PyOpenCL array, whichever suits the device, that shares this memory."""
+        return exchange.native(self._view)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self.device.info.memory != "host":
             raise TypeError(f"a Matrix on device {self.device} shares no memory with NumPy; copy it with .numpy()")
         return np.array(as_host_array(self._view), dtype, copy=copy)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = (None,), **options: Any) -> Any:
+        if method == "__call__" and not options:
+            if ufunc.__name__ == "matmul":
+                return matmul(*inputs, out=out[0])
+            if ufunc.__name__ in arithmetic.UFUNCS:
+                return apply(arithmetic.UFUNCS[ufunc.__name__], inputs, out[0])
+        # The rest is NumPy's own work, which it can do only where it shares the memory.
+        if out[0] is not None:
+            options["out"] = tuple(np.asarray(item) if isinstance(item, Matrix) else item for item in out)
+        return getattr(ufunc, method)(*(np.asarray(x) if isinstance(x, Matrix) else x for x in inputs), **options)
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        return exchange.to_dlpack(self._view, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return exchange.dlpack_device(self._view)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return exchange.cuda_interface(self._view)
+
+    # Python
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __repr__(self) -> str:
+        return describe(type(self).__name__, self._view)
+
+    def __deepcopy__(self, _: object = None) -> Matrix:
+        return type(self)(self)
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Matrix cannot be pickled; copy its values with .numpy()")
+
 
 class Parameter(Matrix):
-    __slots__ = ("grad",)
+    """A Matrix of floats with a gradient, which `optimizer.step()` uses."""
 
-    def __init__(self, data: Any, dtype: object = None, device: str | Device | None = None) -> None:
+    __slots__ = ("_grad",)
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(self, data: Any, dtype: object = None, device: DeviceName = None) -> None:
         super().__init__(data, dtype, device)
-        self.grad: Any = None
+        as_dtype(self.dtype, FLOATS, "the dtype of a Parameter")
+
+    @property
+    def grad(self) -> Matrix | None:
+        """None at first. Assign any float array of the same shape and device; its memory is shared, not copied."""
+        try:
+            return self._grad
+        except AttributeError:
+            return None
+
+    @grad.setter
+    def grad(self, gradient: Any) -> None:
+        if gradient is not None:
+            view = view_of(gradient, "grad", self.device)
+            check_same_device(view, "grad", self._view, "the Parameter")
+            check_shape(view, "grad", self.shape)
+            as_dtype(view.layout.dtype, FLOATS, "grad")
+            gradient = gradient if isinstance(gradient, Matrix) else wrap(view)
+        self._grad: Matrix | None = gradient
+
+    def __deepcopy__(self, _: object = None) -> Matrix:
+        twin = type(self)(self)
+        twin.grad = None if self.grad is None else self.grad.copy()
+        return twin
+
+    __copy__ = __deepcopy__
+
+
+_new = object.__new__
 
 
 def wrap(view: View) -> Matrix:
-    matrix = object.__new__(Matrix)
+    matrix = _new(Matrix)
     matrix._view = view
     return matrix
 
 
 def asmatrix(array: Any) -> Matrix:
+    """A Matrix that shares the memory of another library's array, and keeps it alive. It never copies."""
     if isinstance(array, Matrix):
         return array
     view = view_of(array, "array")
-    as_dtype(view.layout.dtype, argument="array")
+    check_dtype(view.device, as_dtype(view.layout.dtype, argument="array"), "array")
     return wrap(view)
+
+
+def matmul(a: Any, b: Any, *, out: Any = None) -> Matrix:
+    """`a @ b`, with NumPy's rules for vectors and batches. No operand is copied."""
+    views = gather_operands("matmul", [a, b] if out is None else [a, b, writable(out)])
+    if not all(type(view) is View for view in views):
+        raise ValueError("matmul: got a number, expected operands with at least one axis; use * to scale")
+    result = products.matmul(*views)
+    return wrap(result) if out is None else out  # type: ignore[no-any-return]

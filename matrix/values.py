@@ -9,7 +9,7 @@ import numpy as np
 
 from ..devices.registry import open_device
 from ..devices.view import dense_copy, download, from_host
-from ..kernels.dtypes import BFLOAT16, FLOAT32, FLOAT64, SUPPORTED, Array, DType
+from ..kernels.dtypes import FLOAT32, FLOAT64, SUPPORTED, Array, DType, is_bfloat16
 from ..kernels.layout import Shape
 
 MAX_AXES = 32
@@ -35,13 +35,12 @@ def host_values(data: Any, dtype: DType | None, argument: str) -> Array:
     except (TypeError, ValueError) as error:
         raise ValueError(f"{argument}: cannot be read as an array of numbers: {error}") from None
     as_shape(array.shape, argument)
-    if array.dtype.kind not in "biuf" and array.dtype != BFLOAT16:
+    if array.dtype.kind not in "biuf" and not is_bfloat16(array.dtype):
         came = f"dtype {array.dtype}" if isinstance(data, np.ndarray) else type(data).__name__
         raise TypeError(f"{argument}: got {came}, expected real numbers")
     array = array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
     if dtype is None and array.dtype not in SUPPORTED:
-        names = ", ".join(d.name for d in SUPPORTED)
-        raise TypeError(f"{argument}: got dtype {array.dtype}, expected one of {names}; pass dtype= to convert it")
+        raise TypeError(f"{argument}: got dtype {array.dtype}, expected one of {SUPPORTED}; pass dtype= to convert it")
     if dtype is not None and dtype.kind in "iu" and not isinstance(data, np.ndarray | np.generic) and array.size:
         limits = np.iinfo(dtype)
         if not limits.min - 1 < array.min().item() <= array.max().item() < limits.max + 1:
@@ -53,9 +52,9 @@ def convert_on_host(array: Array, dtype: DType) -> Array:
     """`astype` with the kernels' rules, where NumPy has none or rounds twice."""
     if array.dtype == dtype:
         return array
-    is_float = array.dtype.kind == "f" or array.dtype == BFLOAT16
+    is_float = array.dtype.kind == "f" or is_bfloat16(array.dtype)
     with np.errstate(all="ignore"):
-        if not (is_float and dtype.kind in "iu") and not (dtype == BFLOAT16 and array.dtype.itemsize > 4):
+        if not (is_float and dtype.kind in "iu") and not (is_bfloat16(dtype) and array.dtype.itemsize > 4):
             return array.astype(dtype)
         source = array if array.dtype in SUPPORTED else array.astype(FLOAT64 if is_float else FLOAT32)
     return download(dense_copy(from_host(open_device("numpy"), source), dtype))

@@ -27,12 +27,12 @@ class ParameterMemory:
                 members.append([parameter])
 
     def is_clear(self, space: Hashable, addresses: Sequence[int], extents: Sequence[tuple[int, int]]) -> bool:
-        """The quick test: whether each range falls in a gap."""
+        """The quick test: whether each range falls in a gap. A tensor whose storage was freed has address 0."""
         edges = self._edges.get(space, ())
         count = len(edges)
         for address, (low, high) in zip(addresses, extents):
             place = bisect_right(edges, address + low)
-            if place & 1 or (place < count and edges[place] < address + high):
+            if place & 1 or (high and not address) or (place < count and edges[place] < address + high):
                 return False
         return True
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ..devices.checks import check_betas, check_flag, check_number
-from ..kernels.dtypes import BFLOAT16, FLOAT32, INT8, as_dtype
+from ..kernels.dtypes import DTypes, as_dtype
 
 #: The options that every optimizer has, whatever its rule.
 COMMON: dict[str, Any] = {
@@ -33,9 +33,8 @@ def _check_rounding(value: Any, argument: str) -> str:
 def _check_state_dtype(value: Any, argument: str) -> str | None:
     if value is None:
         return None
-    spec = str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
     try:
-        return as_dtype(spec, (FLOAT32, BFLOAT16, INT8), argument).name
+        return as_dtype(value, DTypes("float32", "bfloat16", "int8"), argument).name
     except TypeError as error:
         raise ValueError(f"{error}, or None") from None
 

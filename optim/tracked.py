@@ -12,7 +12,7 @@ from ..devices.foreign import view_of
 from ..devices.overlap import find_overlap
 from ..devices.protocol import Device
 from ..devices.view import View, allocate_arena
-from ..kernels.dtypes import BFLOAT16, FLOAT32, HALVES, INT8, INT16, DType, arithmetic
+from ..kernels.dtypes import FLOAT32, HALVES, INT8, INT16, DType, arithmetic, dtype_named, is_bfloat16
 from ..kernels.layout import Layout
 from ..kernels.trace import BLOCK
 from .options import Group
@@ -76,14 +76,14 @@ class Tracked:
         checks.check_float(as_reals(gradient), label)
 
     def state_dtype(self, options: Mapping[str, Any]) -> DType:
-        return np.dtype(options["state_dtype"] or arithmetic(self.view.layout.dtype))
+        return dtype_named(options["state_dtype"]) if options["state_dtype"] else arithmetic(self.view.layout.dtype)
 
     def keeper(self, options: Mapping[str, Any]) -> str | None:
         """The name of the state that completes a 16-bit weight."""
         dtype = self.view.layout.dtype
         if dtype not in HALVES or options["rounding"] != "master":
             return None
-        return "residual" if dtype == BFLOAT16 else "master"
+        return "residual" if is_bfloat16(dtype) else "master"
 
     def is_stochastic(self, options: Mapping[str, Any]) -> bool:
         return self.view.layout.dtype in HALVES and options["rounding"] == "stochastic"
@@ -92,7 +92,7 @@ class Tracked:
         """Every array that is kept for a rule with these state names, in the order in which its kernel takes them."""
         weight, stored, keeper = self.view.layout, self.state_dtype(options), self.keeper(options)
         # State lies as the weight does, unless noise or blocks make the kernel go in index order.
-        if self.is_stochastic(options) or stored in (BFLOAT16, INT8) or weight.is_dense:
+        if self.is_stochastic(options) or stored.itemsize < 4 or weight.is_dense:
             like = Layout.dense(stored, weight.shape)
         else:
             like = weight.dense_like(stored)

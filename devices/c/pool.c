@@ -154,7 +154,10 @@ void tercet_set_threads(int threads) { limit = threads; }
 
 /* A forked child has none of the workers, and its copies of the locks may be held. */
 static void forget_workers(void) {
-    started = busy = inside = sleepers = 0;
+    started = 0;
+    busy = 0;
+    inside = 0;
+    sleepers = 0;
     epoch += epoch & 1;
     pthread_mutex_init(&lock, 0);
     pthread_cond_init(&wake, 0);

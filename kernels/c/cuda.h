@@ -12,6 +12,7 @@ typedef int flag;
 
 #define GLOBAL
 #define SHARED __shared__
+#define SHARED_POINTER
 #define INLINE static __device__ __forceinline__
 #define OUTLINE static __device__ __noinline__
 #define MATH(name) name

@@ -73,14 +73,15 @@ OUTLINE i64 locate(WORDS walk, i64 index) {
 #define OPEN_DENSE OPEN_STRIDED
 #define READ_DENSE(type, n) type a##n[LANES]; \
     if (IS_QUAD(type, n)) { \
-        const type##x4 quad = *(GLOBAL const type##x4 *)(m##n + start); \
-        a##n[0] = quad.x; a##n[1] = quad.y; a##n[2] = quad.z; a##n[3] = quad.w; \
+        const type##x4 four = *(GLOBAL const type##x4 *)(m##n + start); \
+        a##n[0] = four.x; a##n[1] = four.y; a##n[2] = four.z; a##n[3] = four.w; \
     } else { EACH_LANE a##n[lane] = m##n[start + lane]; }
 #define WRITE_DENSE(type, n) \
     if (IS_QUAD(type, n)) { \
-        type##x4 quad; \
-        quad.x = a##n[0]; quad.y = a##n[1]; quad.z = a##n[2]; quad.w = a##n[3]; \
-        *(GLOBAL type##x4 *)(m##n + start) = quad; \
+        type##x4 four; \
+        four.x = a##n[0]; four.y = a##n[1]; four.z = a##n[2]; four.w = a##n[3]; \
+        /* Spelt unlike the address below, or NVRTC merges the branches and splits this store. */ \
+        *(GLOBAL type##x4 *)((GLOBAL u8 *)m##n + start * sizeof(type)) = four; \
     } else { EACH_LANE m##n[start + lane] = a##n[lane]; }
 #define READ_STRIDED(type, n) type a##n[LANES]; EACH_LANE a##n[lane] = m##n[locate(walk##n, start + lane)];
 #define WRITE_STRIDED(type, n) EACH_LANE m##n[locate(walk##n, start + lane)] = a##n[lane];

@@ -8,6 +8,7 @@ typedef int flag;
 
 #define GLOBAL __global
 #define SHARED __local
+#define SHARED_POINTER __local
 #define INLINE static inline
 #define OUTLINE static
 #define MATH(name) name
@@ -17,9 +18,13 @@ typedef int flag;
 #define UNROLL _Pragma("unroll")
 #if defined(__clang__) && GROUP == 1
 #pragma clang diagnostic ignored "-Wpass-failed"
-#define SIMD _Pragma("clang loop vectorize(assume_safety)")
+#define SIMD _Pragma("clang loop vectorize(assume_safety) interleave_count(4)")
+#define SHORT_SIMD _Pragma("clang loop vectorize(assume_safety) interleave_count(1)")
+#define SCALAR _Pragma("clang loop vectorize(disable) interleave(disable)")
 #else
 #define SIMD
+#define SHORT_SIMD
+#define SCALAR
 #endif
 
 /* OpenCL 1.2 cannot store pointers in memory, so an address is the number of a buffer argument and an offset. */

@@ -1,0 +1,111 @@
+/* Contract, CPU schedule: six rows by one 64-byte panel of columns stay in registers while k runs.
+ *
+ * B is packed, DEPTH rows at a time, and streams from the second-level cache. A is read where it lies, through offsets,
+ * unless the kernel is HEAVY. Sums rest in memory between passes, which continues each chain exactly.
+ */
+#define DEPTH 256
+#define PANEL (64 / SUM_BYTES)
+#define VECTORS (64 / VECTOR_BYTES)
+#define ROW_VECTORS (LANES / PANEL * VECTORS)
+#if HEAVY
+#define STRIP const SUM *
+#else
+#define STRIP GLOBAL const TYPE_A *
+#endif
+
+OUTLINE void list_offsets(WORDS walk, i64 first, int count, i64 *offsets) {
+    const i64 length = walk[1], stride = walk[2];
+    i64 left = length - first % length;
+    for (int done = 0; done < count; left = length) {
+        const i64 offset = locate(walk, first + done);
+        const int run = (int)MIN(left, (i64)(count - done));
+        SCALAR for (int i = 0; i < run; i++) offsets[done + i] = offset + i * stride;
+        done += run;
+    }
+}
+
+OUTLINE void pack_b(GLOBAL const TYPE_B *b, const i64 *k_at, int depth, const i64 *column_at, int width, SUM *packed) {
+    for (int first = 0; first < width; first += PANEL, packed += depth * PANEL) {
+        i64 at[PANEL];
+        int is_dense = 1;
+        SCALAR for (int j = 0; j < PANEL; j++) {
+            /* Columns past the edge repeat the last one; their sums are never stored. */
+            at[j] = column_at[MIN(first + j, width - 1)];
+            is_dense &= at[j] == at[0] + j;
+        }
+        if (is_dense)
+            SCALAR for (int k = 0; k < depth; k++) {
+                GLOBAL const TYPE_B *from = b + k_at[k] + at[0];
+                SUM row[PANEL];
+                UNROLL for (int j = 0; j < PANEL; j++) row[j] = widen_b(from[j]);
+                UNROLL for (int j = 0; j < PANEL; j++) packed[k * PANEL + j] = row[j];
+            }
+        else
+            for (int j = 0; j < PANEL; j += 8)
+                SCALAR for (int k = 0; k < depth; k++) {
+                    SUM row[8];
+                    UNROLL for (int i = 0; i < 8; i++) row[i] = widen_b((b + at[j + i])[k_at[k]]);
+                    UNROLL for (int i = 0; i < 8; i++) packed[k * PANEL + j + i] = row[i];
+                }
+    }
+}
+
+#define EACH_SUM UNROLL for (int i = 0; i < 6; i++) UNROLL for (int v = 0; v < VECTORS; v++)
+
+OUTLINE void multiply(STRIP *strip, const i64 *k_at, int depth, const vector *panel, vector *sums, int is_first) {
+    vector held[6][VECTORS];
+    STRIP rows[6];
+    UNROLL for (int i = 0; i < 6; i++) rows[i] = strip[i];
+    if (is_first) { EACH_SUM held[i][v] = SPLAT((SUM)0); } else { EACH_SUM held[i][v] = sums[i * ROW_VECTORS + v]; }
+    for (int k = 0; k < depth; k++, panel += VECTORS) {
+        const i64 at = HEAVY ? 6 * k : k_at[k];
+        EACH_SUM held[i][v] = VECTOR_FMA(SPLAT((SUM)rows[i][at]), panel[v], held[i][v]);
+    }
+    EACH_SUM sums[i * ROW_VECTORS + v] = held[i][v];
+}
+
+KERNEL {
+    ENTER_TILE
+    $per_job
+    vector packed[DEPTH * ROW_VECTORS], tile[MAX_ROWS * ROW_VECTORS];
+    i64 row_at[MAX_ROWS], column_at[LANES], a_k_at[DEPTH], b_k_at[DEPTH];
+    list_offsets(WALK(0, 1), first_row, height, row_at);
+    list_offsets(WALK(1, 2), first_column, width, column_at);
+    /* Passes of equal depth, so that the last is not a sliver. */
+    const i64 passes = MAX((end_k - first_k + DEPTH - 1) / DEPTH, (i64)1), most = (end_k - first_k + passes - 1) / passes;
+    for (i64 pass = 0; pass < passes; pass++) {
+        const int depth = (int)MIN(most, end_k - first_k - pass * most);
+        if (depth > 0) {
+            list_offsets(WALK(0, 2), first_k + pass * most, depth, a_k_at);
+            list_offsets(WALK(1, 1), first_k + pass * most, depth, b_k_at);
+            pack_b(b, b_k_at, depth, column_at, width, (SUM *)packed);
+        }
+        for (int top = 0; top < height; top += 6) {
+            STRIP strip[6];
+#if HEAVY
+            SUM packed_a[6 * DEPTH];
+            GLOBAL const TYPE_A *from[6];
+            UNROLL for (int i = 0; i < 6; i++) from[i] = a + row_at[MIN(top + i, height - 1)], strip[i] = packed_a + i;
+            SCALAR for (int k = 0; k < depth; k++)
+                UNROLL for (int i = 0; i < 6; i++) packed_a[6 * k + i] = widen_a(from[i][a_k_at[k]]);
+#else
+            UNROLL for (int i = 0; i < 6; i++) strip[i] = a + row_at[MIN(top + i, height - 1)];
+#endif
+            vector *strip_sums = tile + (passes > 1 ? top * ROW_VECTORS : 0);
+            for (int panel = 0; panel * PANEL < width; panel++)
+                multiply(strip, a_k_at, depth, packed + panel * depth * VECTORS, strip_sums + panel * VECTORS, !pass);
+            if (pass + 1 < passes) continue;
+            for (int i = 0; i < MIN(6, height - top); i++) {
+                const i64 result_row = first_row + top + i, start = first_column;
+                const SUM *sums = (const SUM *)(strip_sums + i * ROW_VECTORS);
+                const int count = width;
+                $per_row
+                $open
+                SHORT_SIMD for (int lane = 0; lane < count; lane++) {
+                    $epilogue
+                }
+                $close
+            }
+        }
+    }
+}

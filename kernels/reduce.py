@@ -1,0 +1,249 @@
+"""The reduce skeleton: load, combine, finish.
+
+The order of combination depends on the length of a row alone. A row is cut into chunks. Within a chunk element i goes
+to lane i % 128, and each lane combines its elements in order; the lanes then combine as (0 + 1) + (2 + 3) in each
+four, and those 32 results by halving. If there are several chunks, their totals are reduced in the same way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .dialects import stored_type, value_type
+from .dtypes import FLOAT64, INT64, Array
+from .evaluate import Evaluator, raw_array
+from .graph import Value, ordered
+from .kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
+from .layout import Layout
+from .map import PER_JOB, Leaves, Part, access, declare_arrays, frequencies
+from .render import Printer
+from .trace import Packer, Stream, Trace
+
+Totals: TypeAlias = Sequence[Value]
+
+CHUNK = 8192
+_LANES = 128
+_ROWS_ACROSS = 256
+_GPU_TEAMS = 8
+_JOB_WORDS = 6
+
+#: The element's place in its row.
+POSITION = Value("variable", INT64, detail="position")
+
+
+class Fold(NamedTuple):
+    """How totals combine. Combining with the identity must change nothing."""
+
+    identity: Totals
+    combine: Callable[[Totals, Totals], Totals]
+
+
+class Rows(NamedTuple):
+    """One tensor's part in a launch: a layout for each stream, in which the last `axes` axes are reduced."""
+
+    layouts: Sequence[Layout]
+    axes: int
+
+
+def split_axes(layout: Layout, axes: int) -> tuple[int, int]:
+    """The number of rows, and their length."""
+    kept = len(layout.shape) - axes
+    return int(np.prod(layout.shape[:kept], dtype=object)), int(np.prod(layout.shape[kept:], dtype=object))
+
+
+def count_chunks(length: int) -> int:
+    return max(1, -(-length // CHUNK))
+
+
+class Reduce:
+    """One pass. `finish` stores its results in tables of the trace, which get one entry for each row and chunk."""
+
+    def __init__(
+        self, trace: Trace, loaded: Totals, fold: Fold, finish: Callable[[Totals], None], *, whole_rows: bool
+    ) -> None:
+        self.trace = trace
+        self.loaded = loaded
+        self.identity = fold.identity
+        self.whole_rows = whole_rows
+        self.left, self.right, self.total = (
+            [Value("variable", value.dtype, detail=f"{name}.v{n}") for n, value in enumerate(fold.identity)]
+            for name in ("left", "right", "total")
+        )
+        self.combined = fold.combine(self.left, self.right)
+        finish(self.total)
+        self.streams = [slot for slot in trace.slots if isinstance(slot, Stream)]
+        self.outputs = [(slot, slot.stored) for slot in trace.slots if slot.stored is not None]
+        self.pack = Packer(trace.scalars)
+        self._kernels: dict[tuple[tuple[bool, ...], bool], Kernel] = {}
+
+    def kernel(self, strided: tuple[bool, ...] | None = None, across: bool = False) -> Kernel:
+        key = (strided or (False,) * len(self.streams), across)
+        return self._kernels.get(key) or self._kernels.setdefault(key, _ReduceKernel(self, *key))
+
+    def plan(self, tensors: Sequence[Rows], schedule: Schedule) -> list[Part]:
+        patterns: dict[tuple[tuple[bool, ...], bool], tuple[list[Job], list[int]]] = {}
+        for position, (layouts, axes) in enumerate(tensors):
+            rows, length = split_axes(layouts[0], axes)
+            if rows == 0:
+                continue
+            kept = len(layouts[0].shape) - axes
+            order = (*range(kept, kept + axes), *range(kept))
+            turned = [layout.permuted(order) for layout in layouts]
+            # Where rows lie side by side in memory, SIMD lanes and neighbouring work-items take neighbouring rows.
+            across = rows >= 4 and length > 1 and 0 < abs(turned[0].walk()[0][1]) < abs(layouts[0].walk()[0][1])
+            walked = turned if across and schedule == "cpu" else layouts
+            chunk, chunks = (max(length, 1), 1) if self.whole_rows else (CHUNK, count_chunks(length))
+            if schedule == "gpu":
+                tasks, per_group = rows * chunks, _GPU_TEAMS
+            elif across:
+                tasks, per_group = -(-rows // _ROWS_ACROSS) * chunks, 1
+            else:
+                tasks, per_group = rows * chunks, max(1, CHUNK // max(length, 32))
+            strided = tuple([not layout.is_dense for layout in walked])
+            walks = walk_words([layout for layout, flag in zip(walked, strided) if flag], _JOB_WORDS)
+            jobs, members = patterns.setdefault((strided, across), ([], []))
+            jobs.append(Job(-(-tasks // per_group), (rows, length, chunk, chunks, per_group, *walks), tuple(layouts)))
+            members.append(position)
+        return [
+            Part(self.kernel(*key), Launch(jobs, len(self.trace.slots), sum(j.layouts[0].size for j in jobs) // 2), at)
+            for key, (jobs, at) in patterns.items()
+        ]
+
+
+class _ReduceKernel(Kernel):
+    def __init__(self, definition: Reduce, strided: tuple[bool, ...], across: bool) -> None:
+        self._reduce = definition
+        self._strided = strided
+        self._across = across
+        self._results = [value for _, value in definition.outputs]
+        nodes = ordered([*definition.loaded, *definition.combined, *self._results])
+        super().__init__(any(node.dtype == FLOAT64 for node in nodes))
+
+    def source(self, dialect: str, schedule: Schedule) -> str:
+        reduce, printer = self._reduce, Printer(dialect)
+        nodes = ordered(reduce.loaded)
+        frequency = frequencies(nodes)
+        fields = [(value_type(value.dtype), n) for n, value in enumerate(reduce.identity)]
+
+        def totals(values: Totals) -> str:
+            return "{" + ", ".join(map(printer.name, values)) + "}"
+
+        slots = {
+            "fields": [f"#define FIELDS(X, a, b) {' '.join(f'X({kind}, {n}, a, b)' for kind, n in fields)}"],
+            "identity": [f"const totals result = {totals(reduce.identity)};"],
+            "combine": [
+                *printer.declare(ordered(reduce.combined)),
+                f"const totals result = {totals(reduce.combined)};",
+            ],
+            "arrays": declare_arrays(reduce.trace.slots, self._strided),
+            "per_job": printer.declare(node for node in nodes if frequency[node] == PER_JOB),
+            "open": [access("READ", stream, flag) for stream, flag in zip(reduce.streams, self._strided)],
+            "load": [
+                *printer.declare(node for node in nodes if frequency[node] != PER_JOB),
+                f"const totals element = {totals(reduce.loaded)};",
+            ],
+            "finish": printer.declare(ordered(self._results))
+            + [printer.store(f"a{s.index}[place]", stored_type(s.dtype), value) for s, value in reduce.outputs],
+        }
+        cpu_lanes = _ROWS_ACROSS if self._across else _LANES
+        defines = {
+            "FLOAT64": self.needs_float64,
+            "GROUP": GROUP_SIZE[schedule],
+            "ARRAYS": len(reduce.trace.slots),
+            "WALKS": _JOB_WORDS,
+            "LANES": cpu_lanes if schedule == "cpu" else 4,
+            "ACROSS": self._across,
+        }
+        return printer.fill(("reduce.h", f"reduce_{schedule}.c"), defines, slots)
+
+    def evaluate(self, launch: Launch, addresses: Sequence[int], scalars: bytes) -> None:
+        reduce = self._reduce
+        load, finish = Evaluator(reduce.loaded), Evaluator(self._results)
+        for number, job in enumerate(launch.jobs):
+            rows, length, chunk, chunks = job.words[:4]
+            leaves = Leaves(reduce.trace, job.layouts, addresses[number * launch.arrays :][: launch.arrays], scalars)
+            outputs = [
+                raw_array(leaves.addresses[slot.index], Layout.dense(slot.dtype, (rows * chunks,)))
+                for slot, _ in reduce.outputs
+            ]
+            # Slabs of whole rows, or of whole chunks of one row, keep the temporaries small.
+            width = max(1, 32 * CHUNK // max(min(length, chunk), 1))
+            slabs = (
+                [(row, min(width, rows - row), 0, length) for row in range(0, rows, width)]
+                if chunks == 1
+                else [
+                    (row, 1, first, min(width * chunk, length - first))
+                    for row in range(rows)
+                    for first in range(0, length, width * chunk)
+                ]
+            )
+            for row, count, first, size in slabs:
+                leaves.span = slice(row * length + first, row * length + first + count * size)
+                leaves.variables = {POSITION: np.tile(np.arange(first, first + size), count)}
+                loaded = [np.broadcast_to(values, count * size).reshape(count, size) for values in load(leaves)]
+                totals = self._fold(loaded, min(chunk, max(size, 1)))
+                leaves.variables = dict(zip(reduce.total, totals))
+                place = row * chunks + first // chunk
+                for output, result in zip(outputs, finish(leaves)):
+                    output[place : place + len(totals[0])] = result.astype(output.dtype)
+
+    def _fold(self, loaded: list[Array], chunk: int) -> list[Array]:
+        """The totals of each chunk of each row, combined in the skeleton's order."""
+        reduce, evaluator = self._reduce, Evaluator(self._reduce.combined)
+
+        def combine(left: list[Array], right: list[Array]) -> list[Array]:
+            known = dict(zip([*reduce.left, *reduce.right], [*left, *right]))
+            return evaluator(known.__getitem__)
+
+        def padded(values: Array, multiple: int, identity: Any) -> Array:
+            result = np.full((len(values), max(1, -(-values.shape[1] // multiple)) * multiple), identity)
+            result[:, : values.shape[1]] = values
+            return result
+
+        lanes = min(_LANES, 1 << max(chunk - 1, 3).bit_length())
+        blocks = []
+        for values, identity in zip(loaded, reduce.identity):
+            by_chunk = padded(padded(values, chunk, identity.detail).reshape(-1, chunk), lanes, identity.detail)
+            blocks.append(by_chunk.reshape(len(by_chunk), -1, lanes))
+        totals = [np.asarray(identity.detail) for identity in reduce.identity]
+        for step in range(blocks[0].shape[1]):
+            totals = combine(totals, [block[:, step] for block in blocks])
+        for _ in range(2):
+            totals = combine([t[:, 0::2] for t in totals], [t[:, 1::2] for t in totals])
+        while (half := totals[0].shape[1] // 2) > 0:
+            totals = combine([t[:, :half] for t in totals], [t[:, half:] for t in totals])
+        return [total[:, 0] for total in totals]
+
+
+class Reduction:
+    """A whole reduction: one pass for short rows, and for long ones a pass to partial totals and a pass over those.
+
+    `load` declares the inputs and gives one element's totals. `finish` declares the outputs, as tables, and stores
+    them; it is also given the length of a row.
+    """
+
+    def __init__(
+        self, load: Callable[[Trace], Totals], fold: Fold, finish: Callable[[Trace, Totals, Value], None]
+    ) -> None:
+        self.partial_dtypes = [value.dtype for value in fold.identity]
+
+        def final_pass(source: Callable[[Trace], Totals]) -> Reduce:
+            trace = Trace()
+            loaded = source(trace)
+            length = trace.scalar(INT64)
+            return Reduce(trace, loaded, fold, lambda totals: finish(trace, totals, length), whole_rows=True)
+
+        def keep(totals: Totals) -> None:
+            for total in totals:
+                trace.table(total.dtype).store(total)
+
+        trace = Trace()
+        #: Arrays: the inputs and the partial totals. Scalars: the inputs'.
+        self.first = Reduce(trace, load(trace), fold, keep, whole_rows=False)
+        #: Arrays: the partial totals and the outputs. Scalar: the length.
+        self.second = final_pass(lambda trace: [trace.stream(dtype).load() for dtype in self.partial_dtypes])
+        #: Arrays: the inputs and the outputs. Scalars: the inputs', and the length.
+        self.only = final_pass(load)

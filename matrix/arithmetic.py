@@ -1,0 +1,134 @@
+"""The built-in elementwise operations, with NumPy's result dtypes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from ..devices.view import View
+from ..kernels import functions, graph
+from ..kernels.convert import convert
+from ..kernels.dtypes import BOOL, FLOAT16, FLOAT64, FLOATS, INT8, INT64, DType, arithmetic, promote
+from ..kernels.graph import Value
+from ..kernels.map import Map
+from ..kernels.trace import Trace
+from .elementwise import Definition, Operation
+from .operands import Kind, common_dtype
+
+#: Gives the dtype in which operands meet, and that of the result.
+Typing: TypeAlias = Callable[[str, Sequence[Kind]], tuple[DType, DType]]
+
+
+def _same(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
+    return (common_dtype(kinds),) * 2
+
+
+def _signed(name: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
+    if common_dtype(kinds) == BOOL:
+        raise TypeError(f"{name}: got only bool operands, expected numbers; use ^ or ~, or convert with astype")
+    return _same(name, kinds)
+
+
+def _counting(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
+    return (promote(common_dtype(kinds), INT8) if common_dtype(kinds) == BOOL else common_dtype(kinds),) * 2
+
+
+def _whole(name: str, kinds: Sequence[Kind], typing: Typing = _same) -> tuple[DType, DType]:
+    if common_dtype(kinds) in FLOATS:
+        raise TypeError(f"{name}: got {common_dtype(kinds)} operands, expected integers or bool")
+    return typing(name, kinds)
+
+
+def _ratio(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
+    return (common_dtype(kinds) if common_dtype(kinds) in FLOATS else FLOAT64,) * 2
+
+
+def _floating(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
+    return (common_dtype(kinds) if common_dtype(kinds) in FLOATS else promote(common_dtype(kinds), FLOAT16),) * 2
+
+
+def _comparing(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
+    dtype = common_dtype(kinds)
+    # A Python integer need not fit the array's dtype to be compared with it.
+    return INT64 if dtype not in FLOATS and any(kind is int for kind in kinds) else dtype, BOOL
+
+
+class Builtin(Operation):
+    def __init__(self, name: str, function: Callable[..., Value], typing: Typing = _same, conditions: int = 0) -> None:
+        """The first `conditions` operands are read as bool, and take no part in the result's dtype."""
+        super().__init__(name)
+        self.function = function
+        self._typing = typing
+        self._conditions = conditions
+
+    def define(self, kinds: Sequence[Kind], outs: Sequence[DType] | None) -> Definition:
+        common, result = self._typing(self.name, kinds[self._conditions :])
+        trace, values, scalars = Trace(), [], []
+        for position, kind in enumerate(kinds):
+            dtype = BOOL if position < self._conditions else common
+            if isinstance(kind, type):
+                scalars.append(dtype)
+                values.append(trace.scalar(arithmetic(dtype)))
+            else:
+                value = trace.stream(kind).load()
+                values.append(value if kind == dtype else convert(value, dtype))
+        value = self.function(*values)
+        stored = result if outs is None else outs[0]
+        trace.stream(stored).store(value if stored == result else convert(value, result))
+        return Definition(Map(trace), scalars, [result])
+
+
+ADD = Builtin("add", operator.add)
+SUBTRACT = Builtin("subtract", operator.sub, _signed)
+MULTIPLY = Builtin("multiply", operator.mul)
+DIVIDE = Builtin("divide", operator.truediv, _ratio)
+FLOOR_DIVIDE = Builtin("floor_divide", operator.floordiv, partial(_whole, typing=_counting))
+REMAINDER = Builtin("remainder", operator.mod, partial(_whole, typing=_counting))
+NEGATIVE = Builtin("negative", operator.neg, _signed)
+POSITIVE = Builtin("positive", operator.pos)
+ABSOLUTE = Builtin("absolute", abs)
+MINIMUM = Builtin("minimum", functions.minimum)
+MAXIMUM = Builtin("maximum", functions.maximum)
+CLIP = Builtin("clip", lambda x, low, high: functions.minimum(functions.maximum(x, low), high))
+WHERE = Builtin("where", graph.where, conditions=1)
+SQRT = Builtin("sqrt", graph.sqrt, _floating)
+EXP = Builtin("exp", functions.exp, _floating)
+LOG = Builtin("log", functions.log, _floating)
+TANH = Builtin("tanh", functions.tanh, _floating)
+LESS = Builtin("less", operator.lt, _comparing)
+LESS_EQUAL = Builtin("less_equal", operator.le, _comparing)
+GREATER = Builtin("greater", operator.gt, _comparing)
+GREATER_EQUAL = Builtin("greater_equal", operator.ge, _comparing)
+EQUAL = Builtin("equal", operator.eq, _comparing)
+NOT_EQUAL = Builtin("not_equal", operator.ne, _comparing)
+AND = Builtin("bitwise_and", operator.and_, _whole)
+OR = Builtin("bitwise_or", operator.or_, _whole)
+XOR = Builtin("bitwise_xor", operator.xor, _whole)
+INVERT = Builtin("invert", operator.invert, _whole)
+
+
+def _fixed_power(exponent: float, base: Value, _: Value) -> Value:
+    return functions.power(base, exponent if base.is_float else int(exponent))
+
+
+class _Power(Builtin):
+    """Common exponents get kernels of their own, at a fiftieth of the general one's work."""
+
+    _fixed = {e: Builtin("power", partial(_fixed_power, e), _counting) for e in functions.SHORTCUT_EXPONENTS}  # noqa: RUF012
+
+    def __call__(self, operands: Sequence[Any], outs: Sequence[View] | None = None) -> Sequence[View]:
+        base, exponent = operands
+        if type(exponent) is not View:
+            if exponent < 0 and common_dtype([base.layout.dtype, type(exponent)]) not in FLOATS:
+                raise ValueError(f"power: got the exponent {exponent} for integers, expected one of at least 0")
+            if float(exponent) in self._fixed:
+                return self._fixed[float(exponent)](operands, outs)
+        return super().__call__(operands, outs)
+
+
+POWER = _Power("power", functions.power, _counting)
+
+#: The operations that stand in for NumPy's ufuncs of the same names.
+UFUNCS = {operation.name: operation for operation in list(globals().values()) if isinstance(operation, Builtin)}

@@ -1,0 +1,107 @@
+"""The operands of an operation: their common device, shape and dtype."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..devices.checks import check_same_device, check_writeable
+from ..devices.foreign import view_of
+from ..devices.overlap import overlaps, same_elements
+from ..devices.protocol import Device
+from ..devices.registry import is_reproducible_twin
+from ..devices.view import View, dense_copy, no_float64
+from ..kernels.dtypes import BOOL, FLOAT64, FLOATS, HALVES, INT64, DType, as_dtype, promote
+from ..kernels.layout import Shape
+
+#: An array's dtype, or the type of a number.
+Kind: TypeAlias = DType | type
+
+NUMBERS = (float, int, bool)
+
+
+def check_dtype(device: Device, dtype: DType, argument: str) -> None:
+    if dtype == FLOAT64 and not device.info.float64:
+        raise no_float64(device, argument)
+
+
+def gather_operands(name: str, items: Sequence[Any]) -> list[Any]:
+    """Each item as a `View` or a number. All views are on one device, which the first Matrix among them sets."""
+    near = next((item._view.device for item in items if hasattr(item, "_view")), None)
+    operands: list[Any] = []
+    first: tuple[View, str] | None = None
+    for position, item in enumerate(items, 1):
+        label = f"operand {position} of {name}"
+        if isinstance(item, np.ndarray) and item.ndim == 0:
+            item = item[()]
+        if isinstance(item, np.generic):
+            as_dtype(item.dtype, argument=label)
+        elif isinstance(item, numbers.Real):
+            item = item if type(item) in NUMBERS else int(item) if isinstance(item, numbers.Integral) else float(item)
+        else:
+            item = view_of(item, label, near)
+            as_dtype(item.layout.dtype, argument=label)
+            first = first or (item, label)
+            check_same_device(item, label, *first)
+        operands.append(item)
+    if first is None:
+        raise TypeError(f"{name}: got only numbers, expected at least one Matrix")
+    return operands
+
+
+def result_device(views: Sequence[View]) -> Device:
+    """Once an operand rules out vendor libraries, so does all that is computed from it."""
+    return next((view.device for view in views if is_reproducible_twin(view.device)), views[0].device)
+
+
+def broadcast_shapes(name: str, shapes: Sequence[Shape]) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(f"{name}: got shapes {' and '.join(map(str, shapes))}, which do not broadcast") from None
+
+
+def common_dtype(kinds: Sequence[Kind]) -> DType:
+    """NumPy's result type, in which Python numbers take the arrays' dtype unless they need a wider kind."""
+    weak = {kind for kind in kinds if isinstance(kind, type) and kind in NUMBERS}
+    dtype = promote(BOOL, *(np.dtype(kind) for kind in kinds if not (isinstance(kind, type) and kind in NUMBERS)))
+    if float in weak and dtype not in FLOATS:
+        return FLOAT64
+    return INT64 if int in weak and dtype == BOOL else dtype
+
+
+def as_scalar(number: Any, dtype: DType, name: str) -> float:
+    """A number as an element of `dtype` would hold it."""
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        if not limits.min <= int(number) <= limits.max:
+            raise OverflowError(f"{name}: got {number}, which does not fit in {dtype} ({limits.min} to {limits.max})")
+        return int(number)
+    if dtype in HALVES and math.isfinite(number):
+        with np.errstate(over="ignore"):
+            return float(dtype.type(float(number)))
+    return bool(number) if dtype == BOOL else float(number)
+
+
+def _kind_rank(dtype: DType) -> int:
+    return 3 if dtype in FLOATS else "bui".index(dtype.kind)
+
+
+def check_out(name: str, out: View, shape: Shape, dtype: DType) -> None:
+    """As in NumPy, a result may be narrowed on the way out, but not to a lower kind."""
+    check_writeable(out, f"the output of {name}")
+    if out.layout.shape != shape:
+        raise ValueError(f"the output of {name}: got shape {out.layout.shape}, expected {shape}")
+    if _kind_rank(out.layout.dtype) < _kind_rank(dtype):
+        raise TypeError(f"the output of {name}: got dtype {out.layout.dtype}, which cannot hold a {dtype} result")
+
+
+def safe_from(source: View, outputs: Sequence[View]) -> View:
+    """The source, or a copy if writing an output could change an element before it is read."""
+    if any(overlaps(source, out) and not same_elements(source, out) for out in outputs):
+        return dense_copy(source)
+    return source

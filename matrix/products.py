@@ -1,0 +1,87 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from ..devices.checks import check_same_device
+from ..devices.overlap import overlaps
+from ..devices.view import View, allocate, copy, program
+from ..kernels.contract import Contract, Factor, split_depth
+from ..kernels.dtypes import DType, promote
+from ..kernels.kernel import Schedule
+from ..kernels.layout import Layout
+from ..kernels.map import Part
+from . import reductions
+from .operands import broadcast_shapes, check_dtype, check_out, result_device
+
+#: Below this many multiply-adds a vendor's library does not make up for the cost of calling it.
+_VENDOR_PRODUCTS = 1 << 24
+
+
+@cache
+def product(a: DType, b: DType, compute: DType, stored: DType) -> Contract:
+    return Contract(a, b, compute, lambda trace, total: trace.stream(stored).store(total))
+
+
+class _Plan(NamedTuple):
+    result: Layout
+    #: The partial products, where k is cut into parts.
+    partials: Layout | None
+    part: Part | None
+    is_large: bool
+
+
+def _with_axis(layout: Layout, at: int) -> Layout:
+    shape, strides = list(layout.shape), list(layout.strides)
+    shape.insert(at, 1)
+    strides.insert(at, 0)
+    return Layout(layout.dtype, tuple(shape), tuple(strides))
+
+
+@lru_cache(maxsize=4096)
+def _plan(a: Layout, b: Layout, schedule: Schedule) -> _Plan:
+    if not a.shape or not b.shape or a.shape[-1] != b.shape[max(len(b.shape) - 2, 0)]:
+        raise ValueError(f"matmul: got shapes {a.shape} and {b.shape}, expected (..., m, k) and (..., k, n)")
+    dtype = promote(a.dtype, b.dtype)
+    compute = reductions.accumulator(dtype)
+    batch = broadcast_shapes("matmul's batch axes", [a.shape[:-2], b.shape[:-2]])
+    result = Layout.dense(dtype, (*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ())))
+    if result.size == 0:
+        return _Plan(result, None, None, False)
+    a, b = _with_axis(a, 0) if len(a.shape) == 1 else a, _with_axis(b, 1) if len(b.shape) == 1 else b
+    if len(b.shape) == 2:
+        # One B for the whole batch: the batch is just more rows.
+        factors = [Factor.of(a, outer=len(a.shape) - 1), Factor.of(b)]
+    else:
+        factors = [Factor.of(layout.broadcast((*batch, *layout.shape[-2:]))) for layout in (a, b)]
+    parts, depth = split_depth(result.size, a.shape[-1])
+    stored = compute if parts > 1 else dtype
+    sums = Layout.dense(stored, (parts * factors[0].batch.size, factors[0].outer.size, b.shape[-1]))
+    part = product(a.dtype, b.dtype, compute, stored).plan([*factors, Factor.of(sums)], schedule, depth)
+    partials = Layout.dense(compute, (parts, *result.shape)) if parts > 1 else None
+    return _Plan(result, partials, part, result.size * a.shape[-1] >= _VENDOR_PRODUCTS)
+
+
+def matmul(a: View, b: View, out: View | None = None) -> View:
+    check_same_device(b, "operand 2 of matmul", a, "operand 1")
+    device = a.device if a.device is b.device else result_device([a, b])
+    layout, partials, part, is_large = _plan(a.layout, b.layout, device.info.schedule)
+    check_dtype(device, layout.dtype, "matmul")
+    if out is not None:
+        check_out("matmul", out, layout.shape, layout.dtype)
+    if out is not None and out.layout == layout and not overlaps(out, a) and not overlaps(out, b):
+        result = out
+    else:
+        result = allocate(device, layout)
+    if is_large and (vendor := device.gemm(result[1:3], a[1:3], b[1:3])):
+        vendor()
+    elif part is not None:
+        sums = result if partials is None else allocate(device, partials)
+        device.bind(program(device, part.kernel), part.launch, (a.buffer, b.buffer, sums.buffer), b"")()
+        if partials is not None:
+            (result,) = reductions.reduce(reductions.partial_products(partials.dtype, layout.dtype), [sums], (0,))
+    if out is not None and result is not out:
+        copy(out, result)
+    return result

@@ -1,0 +1,229 @@
+"""Sums, extremes, norms and statistics over any axes."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+from numpy.exceptions import AxisError
+
+from ..devices.view import View, allocate, download, program, run_map
+from ..kernels import folds, functions
+from ..kernels.convert import convert
+from ..kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, arithmetic
+from ..kernels.graph import Value, cast
+from ..kernels.kernel import Schedule
+from ..kernels.layout import Layout, Shape
+from ..kernels.map import Map, Part
+from ..kernels.reduce import POSITION, Reduction, Rows, Totals, count_chunks, split_axes
+from ..kernels.trace import Trace
+from .operands import check_dtype
+
+
+class Stats(NamedTuple):
+    """A summary of all elements. If one is NaN, so is every field."""
+
+    min: float
+    max: float
+    mean: float
+    l1: float
+    l2: float
+
+
+def as_axes(axis: Any, rank: int, argument: str = "axis") -> Shape:
+    """Axis numbers from 0, in the order given; None means all."""
+    given = tuple(range(rank)) if axis is None else tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    if not all(isinstance(item, numbers.Integral) and not isinstance(item, bool) for item in given):
+        raise TypeError(f"{argument}: got {axis!r}, expected a whole number or a tuple of them")
+    if not all(-rank <= item < rank for item in given):
+        raise AxisError(f"{argument}: got {axis!r}, which is out of range for {rank} axes")
+    axes = tuple(int(item) % rank for item in given)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{argument}: got {axis!r}, expected each axis once")
+    return axes
+
+
+@lru_cache(maxsize=4096)
+def _plan(
+    reduction: Reduction, layouts: tuple[Layout, ...], axes: Shape, schedule: Schedule
+) -> tuple[int, list[Layout], list[Part]]:
+    order = (*(axis for axis in range(len(layouts[0].shape)) if axis not in axes), *sorted(axes))
+    rows = Rows([layout.permuted(order) for layout in layouts], len(axes))
+    count, length = split_axes(rows.layouts[0], len(axes))
+    if count_chunks(length) == 1:
+        return length, [], reduction.only.plan([rows], schedule)
+    partials = [Layout.dense(dtype, (count, count_chunks(length))) for dtype in reduction.partial_dtypes]
+    return (
+        length,
+        partials,
+        reduction.first.plan([rows], schedule) + reduction.second.plan([Rows(partials, 1)], schedule),
+    )
+
+
+def reduce(
+    reduction: Reduction, inputs: Sequence[View], axes: Shape, keepdims: bool = False, scalars: Sequence[Any] = ()
+) -> list[View]:
+    """Run a reduction over inputs of one shape."""
+    device, shape = inputs[0].device, inputs[0].layout.shape
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape) if keepdims or axis not in axes)
+    for slot, _ in reduction.only.outputs:
+        check_dtype(device, slot.dtype, "this reduction")
+    outputs = [allocate(device, Layout.dense(slot.dtype, kept)) for slot, _ in reduction.only.outputs]
+    length, partial_layouts, parts = _plan(reduction, tuple(view.layout for view in inputs), axes, device.info.schedule)
+    partials = [allocate(device, layout) for layout in partial_layouts]
+    if partials:
+        passes = [
+            ([*inputs, *partials], reduction.first.pack(scalars)),
+            (partials + outputs, reduction.second.pack([length])),
+        ]
+    else:
+        passes = [([*inputs, *outputs], reduction.only.pack([*scalars, length]))]
+    for (kernel, launch, _), (arrays, packed) in zip(parts, passes):
+        device.bind(program(device, kernel), launch, [view.buffer for view in arrays], packed)()
+    return outputs
+
+
+def check_not_empty(name: str, shape: Shape, axes: Shape) -> None:
+    if any(shape[axis] == 0 for axis in axes):
+        raise ValueError(f"{name}: got shape {shape} with nothing along a reduced axis, expected at least one element")
+
+
+def summed_dtype(dtype: DType) -> DType:
+    return dtype if dtype in FLOATS else INT64
+
+
+def averaged_dtype(dtype: DType) -> DType:
+    return dtype if dtype in FLOATS else FLOAT64
+
+
+def accumulator(dtype: DType) -> DType:
+    return INT32 if dtype == BOOL else arithmetic(dtype)
+
+
+def combining(kind: str, element: Callable[[Trace], Value], result: DType) -> Reduction:
+    """A "sum", "mean", "min" or "max" of traced elements, stored as `result`."""
+    total = accumulator(result)
+    fold = folds.sums(total) if kind in ("sum", "mean") else folds.extreme(total, kind == "max")
+
+    def finish(trace: Trace, totals: Totals, length: Value) -> None:
+        trace.table(result).store(totals[0] / cast(length, total) if kind == "mean" else totals[0])
+
+    return Reduction(lambda trace: [cast(element(trace), total)], fold, finish)
+
+
+@cache
+def plain(kind: str, stored: DType, result: DType) -> Reduction:
+    def element(trace: Trace) -> Value:
+        value = trace.stream(stored).load()
+        return convert(value, result) if result not in FLOATS and stored != result else value
+
+    return combining(kind, element, result)
+
+
+@cache
+def partial_products(stored: DType, result: DType) -> Reduction:
+    return combining("sum", lambda trace: trace.stream(stored).load(), result)
+
+
+@cache
+def place_of(stored: DType, largest: bool) -> Reduction:
+    return Reduction(
+        lambda trace: [cast(trace.stream(stored).load(), accumulator(stored)), POSITION],
+        folds.place_of_extreme(accumulator(stored), largest),
+        lambda trace, totals, _: trace.table(INT64).store(totals[1]),
+    )
+
+
+@cache
+def norm(stored: DType, order: float) -> Reduction:
+    result = averaged_dtype(stored)
+
+    def element(trace: Trace) -> Value:
+        return abs(cast(trace.stream(stored).load(), arithmetic(result)))
+
+    def finish(trace: Trace, totals: Totals, _: Value) -> None:
+        root, factor = folds.root_of_squares(totals)
+        trace.table(result).store(root * factor)
+
+    if order == 2:
+        return Reduction(lambda trace: folds.squares(element(trace)), folds.sums(arithmetic(result), 3), finish)
+    if order == 1:
+        return combining("sum", element, result)
+    largest = folds.extreme(arithmetic(result), True).combine
+    fold = folds.sums(arithmetic(result))._replace(combine=largest)
+    return Reduction(
+        lambda trace: [element(trace)], fold, lambda trace, totals, _: trace.table(result).store(totals[0])
+    )
+
+
+@cache
+def _stats(stored: DType, real: DType) -> Reduction:
+    exact = accumulator(stored)
+
+    def load(trace: Trace) -> Totals:
+        value = cast(trace.stream(stored).load(), exact)
+        x = cast(value, real)
+        return [value, value, x, abs(x), *folds.squares(x)]
+
+    def finish(trace: Trace, totals: Totals, _: Value) -> None:
+        for value in (*totals[:4], *folds.root_of_squares(totals[4:])):
+            trace.table(value.dtype).store(value)
+
+    fold = folds.together(folds.extreme(exact, False), folds.extreme(exact, True), folds.sums(real, 5))
+    return Reduction(load, fold, finish)
+
+
+def stats(view: View) -> Stats:
+    dtype, size = view.layout.dtype, view.layout.size
+    if size == 0:
+        return Stats(math.nan, math.nan, math.nan, 0.0, 0.0)
+    real = arithmetic(dtype) if dtype in FLOATS else FLOAT64 if view.device.info.float64 else FLOAT32
+    outputs = reduce(_stats(dtype, real), [view], tuple(range(len(view.layout.shape))))
+    low, high, total, l1, root, factor = (download(output).item() for output in outputs)
+    return Stats(low, high, total / size, l1, root * factor)
+
+
+@cache
+def _softmax(stored: DType, result: DType) -> tuple[Reduction, Reduction, Map]:
+    real = arithmetic(result)
+
+    def weight(trace: Trace) -> Value:
+        return functions.exp(cast(trace.stream(stored).load(), real) - trace.stream(real).load())
+
+    trace = Trace()
+    share = weight(trace) / trace.stream(real).load()
+    trace.stream(result).store(share)
+    return plain("max", stored, real), combining("sum", weight, real), Map(trace)
+
+
+def softmax(view: View, axes: Shape) -> View:
+    result, shape = averaged_dtype(view.layout.dtype), view.layout.shape
+    largest, total, divide = _softmax(view.layout.dtype, result)
+
+    def spread(reduction: Reduction, inputs: list[View]) -> View:
+        (reduced,) = reduce(reduction, inputs, axes, keepdims=True)
+        return reduced.reshaped(reduced.layout.broadcast(shape))
+
+    peak = spread(largest, [view])
+    out = allocate(view.device, Layout.dense(result, shape))
+    run_map(divide, [view, peak, spread(total, [view, peak]), out])
+    return out
+
+
+@cache
+def _limits(stored: DType) -> Reduction:
+    def finish(trace: Trace, totals: Totals, _: Value) -> None:
+        for value in totals:
+            trace.table(INT64).store(value)
+
+    fold = folds.together(*(folds.extreme(accumulator(stored), largest) for largest in (False, True)))
+    return Reduction(lambda trace: [trace.stream(stored).load()] * 2, fold, finish)
+
+
+def limits(view: View) -> tuple[int, int]:
+    """The least and the greatest of some integers."""
+    low, high = reduce(_limits(view.layout.dtype), [view], tuple(range(len(view.layout.shape))))
+    return download(low).item(), download(high).item()

@@ -1,0 +1,65 @@
+"""Seeded random arrays, which are equal on every exact device."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ..devices.checks import check_count, check_number
+from ..devices.view import View, run_map
+from ..kernels import random
+from ..kernels.convert import convert
+from ..kernels.dtypes import FLOAT64, INT64, DType, arithmetic
+from ..kernels.graph import where
+from ..kernels.map import Map
+from ..kernels.trace import Trace
+from .operands import as_scalar
+
+
+@cache
+def _sampler(dtype: DType, is_normal: bool) -> Map:
+    trace, real = Trace(), arithmetic(dtype)
+    key, first, second = random.words(trace.scalar(INT64)), trace.scalar(real), trace.scalar(real)
+    if is_normal:
+        value = first + second * random.standard_normal(key, trace.counter, real)
+    else:
+        unit = random.unit_interval(random.threefry(key, trace.counter), real, 53 if real == FLOAT64 else 24)
+        value = convert(first + (second - first) * unit, dtype)
+        # Rounding may reach the upper end, which is excluded.
+        value = where(value < second, value, first)
+    trace.stream(dtype).store(value)
+    return Map(trace)
+
+
+def _key(seed: Any, is_normal: bool) -> int:
+    return random.step_key(secrets.randbits(63) if seed is None else check_count(seed, "seed"), is_normal)
+
+
+def _check_size(value: Any, argument: str, dtype: DType, low: float = -math.inf) -> float:
+    number = check_number(value, argument, low, above=low == -math.inf)
+    with np.errstate(over="ignore"):
+        if not math.isfinite(dtype.type(number)):
+            raise ValueError(f"{argument}: got {value!r}, which {dtype} cannot hold")
+    return number
+
+
+def fill_uniform(view: View, low: Any, high: Any, seed: Any) -> None:
+    dtype = view.layout.dtype
+    low = _check_size(low, "low", dtype)
+    high = _check_size(high, "high", dtype, low)
+    _check_size(high - low, "high - low", arithmetic(dtype))
+    run_map(
+        _sampler(dtype, False),
+        [view],
+        [_key(seed, False), as_scalar(low, dtype, "low"), as_scalar(high, dtype, "high")],
+    )
+
+
+def fill_normal(view: View, mean: Any, std: Any, seed: Any) -> None:
+    dtype = view.layout.dtype
+    numbers = _check_size(mean, "mean", dtype), _check_size(std, "std", dtype, 0.0)
+    run_map(_sampler(dtype, True), [view], [_key(seed, True), *numbers])
