@@ -275,7 +275,7 @@ def memory_loop(bench: Bench, weights: Sequence[Array], gradients: Sequence[Arra
 
 def device_copy(bench: Bench, traffic: int) -> Contender:
     """The driver's own copy within a GPU, reading and writing `traffic` bytes in all."""
-    # There and back, which halves the size of the buffers.
+    # Two copies, each of which reads and writes a buffer.
     nbytes = traffic // 4
     first, second = (bench.device.allocate(nbytes) for _ in range(2))
     # Not zeros, which a GPU may compress.
@@ -295,4 +295,8 @@ def device_copy(bench: Bench, traffic: int) -> Contender:
         def copy(target: Any, source: Any) -> None:
             enqueue_copy(bench.queue, target.handle, source.handle, byte_count=nbytes)
 
-    return Contender(lambda: (copy(second, first), copy(first, second)), bench.device.synchronize)
+    def there_and_back() -> None:
+        copy(second, first)
+        copy(first, second)
+
+    return Contender(there_and_back, bench.device.synchronize)

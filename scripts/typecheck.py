@@ -1,4 +1,4 @@
-"""Run mypy on the source. Further arguments go to mypy.
+"""Run mypy on the source. Any options are passed on.
 
 mypy cannot follow the `package_dir` mapping of setup.cfg, so it is shown the installed layout as a tree of links.
 """

@@ -107,7 +107,8 @@ def _steps(
     weights, history = values(shapes, seed=0), [values(shapes, seed) for seed in (1, 2, 3)]
     expected = reference(weights, history)
     contenders: dict[str, Contender | Missing] = {}
-    for name, kind in {TERCET: adams.TercetAdam, **_PEERS.get(bench.backend, {})}.items():
+    kinds: dict[str, type[Stepper]] = {TERCET: adams.TercetAdam, **_PEERS.get(bench.backend, {})}
+    for name, kind in kinds.items():
         if name in without:
             continue
         try:
