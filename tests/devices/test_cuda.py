@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -178,6 +179,38 @@ def test_memory_passes_to_a_matrix_and_back_without_a_copy(gpu, cupy, view):
     cupy.zeros(start.shape, "float32")
     assert exported.data.ptr == address
     assert same_bits([exported.get()], [view(start)])
+
+
+def test_an_object_with_only_the_cuda_array_interface_is_read_after_its_stream(cupy):
+    source, array = cupy.asarray(start := values(SIZE, "float32")), cupy.zeros(SIZE, "float32")
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as side:
+        delay(side)
+        array[...] = source
+        offered = SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__)
+    assert same_bits([tercet.asmatrix(offered).numpy()], [start])
+
+
+def test_cupy_reads_a_matrix_after_its_work_through_either_protocol(gpu, cupy):
+    source = Matrix(start := values(SIZE, "float32"), device=gpu)
+    for factor, share in [(2, cupy.from_dlpack), (4, cupy.asarray)]:
+        with cupy.cuda.Stream(non_blocking=True) as side:
+            delay(side)
+            result = source * factor
+        with cupy.cuda.Stream(non_blocking=True):
+            assert same_bits([share(result).get()], [start * factor])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_a_large_product_goes_to_cublas_on_the_current_stream(gpu, cupy, launches, dtype):
+    a, b = (np.sign(values((256, 256), "float32", seed)) for seed in (1, 2))
+    left, right = (Matrix(operand, dtype, gpu) for operand in (a, b))
+    launches.clear()
+    with cupy.cuda.Stream(non_blocking=True) as side:
+        delay(side)
+        result = left @ right.T
+    assert same_bits([result.numpy()], [(a @ b.T).astype(dtype)])
+    assert launches == []
 
 
 def test_subnormals_are_kept(gpu):

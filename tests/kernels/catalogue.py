@@ -5,15 +5,14 @@ with each of its barriers removed, and run under compute-sanitizer by scripts/gp
 """
 
 from collections.abc import Callable
-from copy import copy as shallow_copy
+from copy import copy
 from functools import partial
 from typing import NamedTuple
 
+import ml_dtypes  # noqa: F401 (it teaches NumPy the name "bfloat16")
 import numpy as np
 
 from tercet import Matrix
-from tercet.devices.view import copy
-from tercet.kernels.layout import Layout
 from tercet.optim import Adam
 
 #: Three groups, the last with a partial pass that ends in the middle of a work-item's four lanes.
@@ -43,21 +42,18 @@ def adam(device, dtype="float32", gradient=None, **options):
 
 def strided_adam(device):
     base, gradient = (Matrix(values(shape, "float32"), device=device) for shape in [(70, 150), (75, 70)])
-    param = _view(base, (70, 75), (150, 2))
-    Adam([param], lr=0.1).step([_view(gradient, (70, 75), (1, 70))])
+    Adam([base[:, ::2]], lr=0.1).step([gradient.T])
     return [base.numpy()]
 
 
-def strided_copy(device):
-    source, target = Matrix(values((70, 75), "float32"), device=device), Matrix.zeros((75, 70), device=device)
-    copy(target._view, _view(source, (75, 70), (1, 75))._view)
-    return [target.numpy()]
+def computes(function, *shapes, dtype="float32"):
+    """Runs a function of random matrices."""
 
+    def run(device):
+        operands = [Matrix(values(shape, dtype, seed), device=device) for seed, shape in enumerate(shapes)]
+        return [function(*operands).numpy()]
 
-def _view(matrix, shape, strides):
-    view = object.__new__(Matrix)
-    view._view = matrix._view.reshaped(Layout(matrix.dtype, shape, strides))
-    return view
+    return run
 
 
 def fills(device):
@@ -81,10 +77,19 @@ WORKLOADS = {
     "adam-stochastic": Workload(partial(adam, dtype="bfloat16", rounding="stochastic", state_dtype="bfloat16")),
     "adam-int8-state": Workload(partial(adam, state_dtype="int8"), barriers=True),
     "adam-strided": Workload(strided_adam),
-    "copy-strided": Workload(strided_copy),
+    "copy-strided": Workload(computes(lambda x: x.T.copy(), (70, 75))),
     "fills": Workload(fills),
     "casts": Workload(lambda device: casts(device, "float32", "float16", "bfloat16", "int32", "int8", "bool")),
     "casts-float64": Workload(lambda device: casts(device, "float64", "float16", "float64", "int64"), float64=True),
+    "broadcast": Workload(computes(lambda x, y: x / y, (70, 75), (75,))),
+    "sum": Workload(computes(Matrix.sum, 5 * SIZE), barriers=True),
+    "norm-of-columns": Workload(computes(lambda x: x.norm(axis=0), (300, 21)), barriers=True),
+    "argmax-of-rows": Workload(computes(lambda x: x.argmax(axis=1), (21, 300), dtype="float16"), barriers=True),
+    "product": Workload(computes(lambda a, b: a @ b.T, (70, 300), (67, 300)), barriers=True),
+    "product-large-tile": Workload(computes(lambda a, b: a @ b, (1030, 18), (18, 1027)), barriers=True),
+    "product-float64": Workload(
+        computes(lambda a, b: a @ b, (2, 9, 40), (2, 40, 7), dtype="float64"), float64=True, barriers=True
+    ),
 }
 
 
@@ -94,13 +99,13 @@ def run_on_cuda(workload, edit=lambda source: source):
 
     def compile(kernel):
         kernels.append(kernel)
-        edited = shallow_copy(kernel)
+        edited = copy(kernel)
         edited.source = lambda *target: edit(kernel.source(*target))
         return CudaDevice.compile(device, edited)
 
     # A device of its own has compiled nothing yet, and its edited kernels reach no other test.
     device, kernels = CudaDevice(0), []
-    device.compile = compile
+    device.compile, device.gemm = compile, lambda *_: None
     return workload.run(device), kernels
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import driver
 from .cuda.device import Device
-from .cuda.memory import MemoryPointer, _default_pool
+from .cuda.memory import MemoryPointer, UnownedMemory, _default_pool
 from .cuda.stream import _handle, get_current_stream
 
 
@@ -197,9 +197,18 @@ def _order_for(source, order):
     return "F" if source.flags.f_contiguous and not source.flags.c_contiguous else "C"
 
 
+def _from_interface(owner):
+    interface = owner.__cuda_array_interface__
+    if interface.get("stream") is not None:
+        driver.queue_of(interface["stream"]).synchronize()
+    pointer = interface["data"][0]
+    memory = UnownedMemory(pointer, 0, owner, -1 if pointer else driver.gpu().index)
+    return ndarray(interface["shape"], interface["typestr"], MemoryPointer(memory, 0), interface.get("strides"))
+
+
 def array(obj, dtype=None, copy=True, order="K"):
     if not isinstance(obj, ndarray) and hasattr(obj, "__cuda_array_interface__"):
-        raise NotImplementedError("reading __cuda_array_interface__ is not emulated")
+        obj = _from_interface(obj)
     if isinstance(obj, ndarray) and obj.data.device_id == driver.gpu().index:
         dtype = obj.dtype if dtype is None else np.dtype(dtype)
         fits = dtype == obj.dtype and (order not in ("C", "F") or obj.flags[order])

@@ -1,12 +1,14 @@
 import ctypes
 import operator
+from types import SimpleNamespace
 
 from ... import driver
 from ...driver import CUDARuntimeError
 
 __all__ = [
     "CUDARuntimeError", "deviceSynchronize", "getDevice", "getDeviceCount", "getDeviceProperties", "memGetInfo",
-    "memcpyAsync", "memcpyDeviceToDevice", "memcpyDeviceToHost", "memcpyHostToDevice", "setDevice",
+    "memcpyAsync", "memcpyDeviceToDevice", "memcpyDeviceToHost", "memcpyHostToDevice", "pointerGetAttributes",
+    "setDevice", "streamSynchronize",
 ]  # fmt: skip
 
 memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice = 1, 2, 3
@@ -42,6 +44,19 @@ def memGetInfo():
 
 def deviceSynchronize():
     driver.gpu().synchronize()
+
+
+def streamSynchronize(stream):
+    driver.queue_of(stream).synchronize()
+
+
+def pointerGetAttributes(ptr):
+    """As in CUDA, a pointer that no GPU knows is not an error: it has type 0 and device -2."""
+    try:
+        driver.on_host(ptr, 1)
+    except CUDARuntimeError:
+        return SimpleNamespace(device=-2, type=0)
+    return SimpleNamespace(device=driver.owner(ptr).index, type=2)
 
 
 def memcpyAsync(dst, src, size, kind, stream):
