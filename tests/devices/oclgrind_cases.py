@@ -1,0 +1,102 @@
+"""Work for the GPU schedule under Oclgrind, which reports races and bad accesses on standard error.
+
+    oclgrind --data-races python -m tests.devices.oclgrind_cases [CASE ...]
+
+To add a case, write a function under `@case` that takes a device and returns arrays. They must equal the cpu
+device's bit for bit. Keep it small: Oclgrind interprets every work-item.
+"""
+
+import sys
+
+import tercet
+from tercet import Matrix
+from tercet.devices.opencl import OpenCLDevice
+from tercet.kernels.map import CHUNK
+from tercet.optim import Adam
+from tests.arrays import assert_same_bits, gradients, normal, train, window
+
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+@case
+def dense(device):
+    return [train(device, normal(0, CHUNK + 3), gradients(1, CHUNK + 3))]
+
+
+@case
+def tails_of_many_tensors(device):
+    sizes = [1, 2, 3, 5, 0, 255, 1023, 1025, 4, 7]
+    params = [Matrix(normal(size, size), device=device) for size in sizes]
+    Adam(params).step([Matrix(normal(size + 1, size), device=device) for size in sizes])
+    return [p.numpy() for p in params]
+
+
+@case
+def unaligned_neighbours(device):
+    p, g = (Matrix(normal(seed, 100), device=device) for seed in range(2))
+    parts = [lambda a: a[1:14], lambda a: a[14:51], lambda a: a[51:]]
+    Adam([window(p, part) for part in parts]).step([window(g, part) for part in parts])
+    return [p.numpy()]
+
+
+@case
+def strided(device):
+    p, g = Matrix(normal(0, (33, 70)), device=device), Matrix(normal(1, (35, 33)), device=device)
+    opt = Adam([window(p, lambda a: a[::-1, ::2]), window(p, lambda a: a[:, 1::2])])
+    opt.step([window(g, lambda a: a.T)] * 2)
+    return [p.numpy()]
+
+
+@case
+def sixteen_bit(device):
+    return [train(device, normal(0, 1027, dtype), gradients(2, 1027, dtype)) for dtype in ("float16", "bfloat16")]
+
+
+@case
+def int8_state(device):
+    """Its barriers are passed twice by one group, the second time with most work-items past the end."""
+    return [train(device, normal(0, 1024 + 259), gradients(2, 1024 + 259), state_dtype="int8")]
+
+
+class _Sabotaged(OpenCLDevice):
+    """Compiles with one piece of each source replaced."""
+
+    change = ("", "")
+
+    def compile(self, kernel):
+        source = kernel.source("opencl", "gpu").replace(*self.change)
+        return super().compile(type("Edited", (), {"source": lambda *_: source})())
+
+
+#: Faults that the checker must report: the case, and a text to replace in its kernels.
+PLANTED = {
+    "planted_overrun": (tails_of_many_tensors, ("if (lane < count)", "if (count)")),
+    # Last, because Oclgrind falls silent after 1,000 reports.
+    "planted_race": (int8_state, ("BARRIER();", "")),
+}
+
+
+def main(names):
+    import pyopencl as cl
+
+    (platform,) = (platform for platform in cl.get_platforms() if platform.name == "Oclgrind")
+    context = cl.Context(platform.get_devices())
+    device = OpenCLDevice(cl.CommandQueue(context), "oclgrind", "gpu")
+    for name in names or CASES:
+        print(f"case {name}", file=sys.stderr, flush=True)
+        if name in PLANTED:
+            broken = _Sabotaged(cl.CommandQueue(context), "sabotaged", "gpu")
+            function, broken.change = PLANTED[name]
+            function(broken)
+            continue
+        for ours, expected in zip(CASES[name](device), CASES[name](tercet.get_device("cpu")), strict=True):
+            assert_same_bits(ours, expected)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,28 @@
+"""Runs a traced function on host arrays. Many results share one kernel, because compiling is what takes time."""
+
+from functools import cache
+
+import numpy as np
+
+from tercet.devices.view import allocate, download, from_host, run_map
+from tercet.kernels.layout import Layout
+from tercet.kernels.map import Map
+from tercet.kernels.trace import Trace
+
+
+@cache
+def _traced(function, inputs, outputs):
+    trace = Trace()
+    results = function(*(trace.stream(dtype).load() for dtype in inputs))
+    for dtype, result in zip(outputs, results, strict=True):
+        trace.stream(dtype).store(result)
+    return Map(trace)
+
+
+def run(device, function, arrays, dtypes):
+    """`function` takes a value from each array and gives one to store in each of `dtypes`."""
+    dtypes = tuple(map(np.dtype, dtypes))
+    outputs = [allocate(device, Layout.dense(dtype, arrays[0].shape)) for dtype in dtypes]
+    definition = _traced(function, tuple(array.dtype for array in arrays), dtypes)
+    run_map(definition, [*(from_host(device, array) for array in arrays), *outputs])
+    return [download(output) for output in outputs]
