@@ -11,6 +11,7 @@ typedef float f32;
 typedef int flag;
 
 #define GLOBAL
+#define UNPADDED
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline, unused))
 #define MATH(name) __builtin_##name

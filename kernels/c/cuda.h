@@ -21,6 +21,7 @@ typedef int flag;
 #define ITEM_ID ((int)threadIdx.x)
 #define BARRIER() __syncthreads()
 #define ARRAY(type, n) ((type *)in_global_memory(addresses[n]))
+#define UNPADDED
 #define UNROLL _Pragma("unroll")
 
 /* Telling the compiler the address space saves a check at every access. */

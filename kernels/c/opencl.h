@@ -15,6 +15,8 @@ typedef int flag;
 #define GROUP_ID (first_group + (i64)get_group_id(0))
 #define ITEM_ID ((int)get_local_id(0))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+/* On Mesa 22, copying a struct that has padding can yield garbage. */
+#define UNPADDED __attribute__((packed))
 #define UNROLL _Pragma("unroll")
 #if defined(__clang__) && GROUP == 1
 #pragma clang diagnostic ignored "-Wpass-failed"

@@ -1,7 +1,7 @@
 /* Reduce: what both schedules share. The order of combination is defined in reduce.py. */
 $fields
 #define FIELD(type, n, a, b) type v##n;
-typedef struct { FIELDS(FIELD, _, _) } totals;
+typedef struct UNPADDED { FIELDS(FIELD, _, _) } totals;
 
 /* Totals are kept as one array for each field, which SIMD and shared memory both prefer. */
 #define DECLARE(type, n, prefix, size) prefix type held##n[size];
