@@ -9,7 +9,7 @@ import pytest
 
 from tercet.kernels.dialects import DIALECTS, literal
 from tercet.kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
-from tercet.kernels.graph import MAX_NODES, TraceError, default_float, sqrt, where
+from tercet.kernels.graph import MAX_NODES, TraceError, sqrt, tracing, where
 from tercet.kernels.kernel import MAX_ARRAYS
 from tercet.kernels.map import Map
 from tercet.kernels.rules import AdamRule
@@ -100,7 +100,7 @@ def test_result_types(function, dtype):
 
 
 def test_bare_numbers_take_the_default_float():
-    with default_float(FLOAT64):
+    with tracing(FLOAT64):
         assert where(value() > 0, 0.1, 0.2).dtype == FLOAT64
     assert where(value() > 0, 0.1, 0.2).dtype == FLOAT32
 
