@@ -24,8 +24,9 @@ _USUAL_NAMES = ("cc", "gcc", "clang")
 _TIMEOUT_SECONDS = 300
 # These follow any flags in CC, so that nothing there can switch on fast math or contraction.
 _FLAGS = (
-    "-std=gnu11", "-O3", "-fno-fast-math", "-fno-unsafe-math-optimizations", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math",
-    "-fno-strict-aliasing", "-fschedule-insns", "-fPIC", "-shared", "-pthread", "-w",
+    "-std=gnu11", "-O3", "-fno-fast-math", "-fno-unsafe-math-optimizations", "-ffp-contract=off",
+    "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fschedule-insns",
+    "-fPIC", "-shared", "-pthread", "-w",
 )  # fmt: skip
 _ADVICE = "install gcc or clang, set CC to a C compiler, or install Tercet's 'ziglang' extra"
 

@@ -30,7 +30,7 @@ _CPU_TASK_PRODUCTS = 1 << 19
 
 
 class Factor(NamedTuple):
-    """An operand's axes in three groups. For A: batch, rows, k. For B: batch, k, columns. Else: batch, rows, columns."""
+    """Axes in three groups. For A: batch, rows, k. For B: batch, k, columns. Else: batch, rows, columns."""
 
     batch: Layout
     outer: Layout

@@ -36,7 +36,8 @@ def bfloat16() -> DType:
     """Loaded on first use: some releases of ml_dtypes take over a second to import."""
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def is_bfloat16(dtype: DType) -> bool:
@@ -89,8 +90,10 @@ def arithmetic(dtype: DType) -> DType:
 
 
 def promote(*dtypes: DType) -> DType:
-    """NumPy's promotion, with bfloat16 ranked like float16; the two together give float32."""
+    """NumPy's promotion, with bfloat16 ranked like float16; the two together give float32, and int16 widens."""
     result = np.result_type(*(FLOAT16 if is_bfloat16(dtype) else dtype for dtype in dtypes))
+    if result == INT16:
+        return INT32
     if result != FLOAT16 or not any(map(is_bfloat16, dtypes)):
         return result
     return FLOAT32 if FLOAT16 in dtypes else bfloat16()

@@ -30,8 +30,8 @@ def host_array(address: int, layout: Layout, owner: object = None) -> Array:
     if layout.size == 0:
         return np.empty(layout.shape, layout.dtype)
     low, high = layout.extent
-    memory = (ctypes.c_char * (high - low)).from_address(address + low)
-    memory.owner = owner  # type: ignore[attr-defined]
+    memory: Any = (ctypes.c_char * (high - low)).from_address(address + low)
+    memory.owner = owner
     strides = [stride * layout.dtype.itemsize for stride in layout.strides]
     return np.ndarray(layout.shape, layout.dtype, memory, -low, strides)
 

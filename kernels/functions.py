@@ -7,7 +7,7 @@ give the same bits everywhere, and they vectorize.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
@@ -114,7 +114,13 @@ def _one(x: Value) -> Value:
 
 
 #: Exponents that NumPy also treats apart; 0.5 is a square root there too.
-_SHORTCUTS = {0.0: _one, 1.0: Value.__pos__, 2.0: lambda x: x * x, -1.0: lambda x: 1 / x, 0.5: sqrt}
+_SHORTCUTS: dict[float, Callable[[Value], Value]] = {
+    0.0: _one,
+    1.0: Value.__pos__,
+    2.0: lambda x: x * x,
+    -1.0: lambda x: 1 / x,
+    0.5: sqrt,
+}
 SHORTCUT_EXPONENTS = frozenset(_SHORTCUTS)
 
 

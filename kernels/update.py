@@ -6,8 +6,11 @@ import itertools
 from collections.abc import Callable, Mapping
 from functools import cache
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
+
+from . import norm
 from .dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, arithmetic
 from .functions import sign
 from .graph import TraceError, Value, cast, tracing, unify, where
@@ -20,9 +23,19 @@ from .trace import Packer, Trace, from_word
 #: A rule's coefficients by name: a bool for a switch, and None for a run-time number.
 Signature: TypeAlias = tuple[tuple[str, bool | None], ...]
 
-#: The words of the verdict that a norm over the gradients leaves for the update.
-VERDICT_SKIP, VERDICT_CLIP32, VERDICT_CLIP64 = range(3)
+_RESERVED = ("step", "master", "residual")
+#: With block scales, this many fill a kernel's arrays.
+MAX_STATE = 5
+_NUMPY_BOOL: type = np.bool_
 _COMMON = ("scale", "decay", "keep", "l1")
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _remembered(function: _Function) -> _Function:
+    """`cache`, whose own type cannot tell that a class is hashable."""
+    return cache(function)  # type: ignore[return-value]
 
 
 class Update(NamedTuple):
@@ -59,6 +72,8 @@ def coefficient_row(
     for name, value in rule.coefficients(options, step).items():
         if value is True or value is False:
             signature.append((name, value))
+        elif type(value) is _NUMPY_BOOL:
+            signature.append((name, bool(value)))
         else:
             signature.append((name, None))
             row.append(value)
@@ -99,14 +114,19 @@ def _run(
     return result, values
 
 
-@cache
+@_remembered
 def state_names(rule: type[Rule], signature: Signature) -> tuple[str, ...]:
     """The state that a rule uses with these switches."""
     anything = Value("variable", FLOAT32)
-    return tuple(_run(rule, signature, anything, anything, lambda _: anything, lambda: anything)[1])
+    names = tuple(_run(rule, signature, anything, anything, lambda _: anything, lambda: anything)[1])
+    if taken := [name for name in names if name in _RESERVED or not name.isidentifier()]:
+        raise TraceError(f"{rule.__name__}.update: got the state name {taken[0]!r}, expected none of {_RESERVED}")
+    if len(names) > MAX_STATE:
+        raise TraceError(f"{rule.__name__}.update: got {len(names)} state values, expected at most {MAX_STATE}")
+    return names
 
 
-@cache
+@_remembered
 def update_map(spec: Update) -> Map:
     trace, compute = Trace(), arithmetic(spec.weight)
     weight, gradient, row = trace.stream(spec.weight), trace.stream(spec.gradient), trace.table(INT64)
@@ -127,8 +147,8 @@ def update_map(spec: Update) -> Map:
     g = gradient.load() * scale
     if spec.guarded:
         verdict = trace.table(INT64)
-        trace.skip = verdict.load(VERDICT_SKIP) != 0
-        g = g * from_word(verdict.load(VERDICT_CLIP64 if g.dtype == FLOAT64 else VERDICT_CLIP32), g.dtype)
+        trace.skip = verdict.load(norm.SKIP) != 0
+        g = g * from_word(verdict.load(norm.CLIP64 if g.dtype == FLOAT64 else norm.CLIP32), g.dtype)
     g = cast(g, compute)
     p, store_weight = hold_weight(trace, weight, spec.keeper, noise if spec.stochastic else None)
     held = {

@@ -8,6 +8,9 @@ from ..devices.protocol import Buffer, Command, Device
 from ..devices.view import program
 from ..kernels.map import Part
 
+#: Holds the place of a gradient.
+NO_BUFFER = Buffer(None, 0)
+
 
 class GradientLaunch:
     def __init__(

@@ -1,38 +1,29 @@
-"""The optimizer: groups, options, step counts, and the step itself."""
+"""The optimizer as users see it: groups, options, and the call that takes a step."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Any, ClassVar
 
-import numpy as np
-
-from ..devices.checks import check_count, check_number
-from ..devices.foreign import is_instance, mark_written, view_of
-from ..devices.protocol import Command
-from ..devices.survey import Survey, Surveyor
-from ..devices.view import View
-from ..kernels.random import step_key
+from ..devices.checks import check_count, check_flag, check_number
 from ..kernels.rules import Rule
-from ..kernels.update import Signature, coefficient_row, state_names
+from . import state
+from .guard import Limits
 from .options import COMMON, Group, merged
-from .plan import Coefficients, Plan, describe
-from .tracked import Tracked, allocate_state, check_distinct, is_array, named
+from .plan import Conditions
+from .result import StepResult
+from .schedules import Schedule, check_schedule
+from .stepper import Stepper
+from .tracked import Tracked, is_array, mismatched_names, named
 
-_LISTED_NAMES = 8
-#: A plan, with the coefficients and the commands of one step.
-_Ready = tuple[Plan, list[list[float]], list[Command]]
-
-
-def listing(names: Iterable[object]) -> str:
-    shown = [repr(name) for name in names]
-    more = f" and {len(shown) - _LISTED_NAMES:,} more" if len(shown) > _LISTED_NAMES else ""
-    return ", ".join(shown[:_LISTED_NAMES]) + more
+_DEFAULT: Any = object()
+# Outside this range a scale or its reciprocal does not fit in float32.
+_SCALES = 2.0**-126, 2.0**126
 
 
 class Optimizer(Rule):
-    """Updates arrays in place, on the devices that own them.
+    """Updates arrays in place, on the devices that own them. Subclass it to define an optimizer.
 
     `params` is a list of arrays, a dict of them by name, or a list of dicts with "params" and a group's options.
     Each option can be read and set as an attribute, as in `opt.lr = 3e-4`, which covers every group.
@@ -41,21 +32,29 @@ class Optimizer(Rule):
     #: The rule's own options, with their defaults.
     defaults: ClassVar[Mapping[str, Any]] = {}
 
-    def __init__(self, params: Any, *, seed: int = 0, **options: Any) -> None:
-        self._defaults = merged({**COMMON, **self.defaults}, options, type(self).__name__)
+    def __init__(
+        self,
+        params: Any,
+        lr: float = _DEFAULT,
+        *,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        schedule: Schedule | None = None,
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
+        given = options if lr is _DEFAULT else {"lr": lr, **options}
+        self._defaults = merged({**COMMON, **self.defaults}, given, type(self).__name__)
         self.check(self._defaults)
-        self._seed = check_count(seed, "seed")
+        self._usual = Conditions(check_count(seed, "seed"), Limits())
+        self.max_grad_norm, self.skip_nonfinite, self.schedule = max_grad_norm, skip_nonfinite, schedule
         self._groups: list[Group] = []
-        self._parameters: list[Tracked] = []
         self._names: dict[str, None] = {}
-        self._steps = np.zeros(0, np.int64)
-        items = list(params) if isinstance(params, list | tuple) else None
-        if items and all(isinstance(item, Mapping) and "params" in item for item in items):
-            for item in items:
-                self.add_group(**item)
-        else:
-            self.add_group(params)
-        if not self._parameters:
+        self._stepper = Stepper(type(self))
+        is_grouped = isinstance(params, list | tuple) and all(isinstance(x, Mapping) and "params" in x for x in params)
+        for group in params if is_grouped else [{"params": params}]:
+            self.add_group(**group)
+        if not self._names:
             raise ValueError("params: got none, expected at least one array")
 
     @staticmethod
@@ -67,9 +66,55 @@ class Optimizer(Rule):
         """Each group's options, in the order in which the groups were added."""
         return tuple(self._groups)
 
+    @property
+    def max_grad_norm(self) -> float | None:
+        """Gradients are scaled down to this global L2 norm. With `math.inf` the norm is only reported."""
+        return self._usual.limits.max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        limit = None if value is None else check_number(value, "max_grad_norm", above=True, below=False)
+        self._usual = self._usual._replace(limits=self._usual.limits._replace(max_grad_norm=limit))
+
+    @property
+    def skip_nonfinite(self) -> bool:
+        """Whether a step with an infinite or NaN gradient changes nothing."""
+        return self._usual.limits.skip_nonfinite
+
+    @skip_nonfinite.setter
+    def skip_nonfinite(self, value: bool) -> None:
+        limits = self._usual.limits._replace(skip_nonfinite=check_flag(value, "skip_nonfinite"))
+        self._usual = self._usual._replace(limits=limits)
+
+    @property
+    def schedule(self) -> Schedule | None:
+        """A function of the steps applied so far, from 0, whose result multiplies every group's rate."""
+        return self._schedule
+
+    @schedule.setter
+    def schedule(self, value: Schedule | None) -> None:
+        self._schedule = check_schedule(value, "schedule")
+
+    @property
+    def steps(self) -> int:
+        """The steps applied so far; skipped ones do not count."""
+        return self._stepper.steps
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of state that the optimizer holds, master values included."""
+        return sum(view.layout.nbytes for p in self._stepper.parameters for view in p.state.values())
+
+    @property
+    def bytes_per_parameter(self) -> float:
+        """The bytes that training takes for each value: its weight, a gradient of the same dtype, and its state."""
+        layouts = [parameter.original.layout for parameter in self._stepper.parameters]
+        size = sum(layout.size for layout in layouts)
+        return (self.nbytes + 2 * sum(layout.nbytes for layout in layouts)) / size if size else math.nan
+
     def add_group(self, params: Any, **options: Any) -> Group:
         """Add parameters with options of their own. They start at step 1, with zeroed state."""
-        pairs = named(params, len(self._parameters))
+        pairs = named(params, len(self._names))
         names = dict(self._names)
         for name, _ in pairs:
             if name in names:
@@ -77,137 +122,62 @@ class Optimizer(Rule):
             names[name] = None
         owner = type(self).__name__
         group = Group(owner, merged(self._defaults, options, owner), self.check, tuple(name for name, _ in pairs))
-        added = [Tracked(name, array, group) for name, array in pairs]
-        everyone = self._parameters + added
-        check_distinct(everyone, [parameter.view for parameter in everyone])
-        kept = state_names(type(self), coefficient_row(type(self), group, 1)[0])
-        for parameter, state in zip(added, allocate_state([(p, p.state_layouts(kept, group)) for p in added])):
-            parameter.state = state
-
+        self._stepper.add([Tracked(name, array, group) for name, array in pairs], self._usual)
         self._groups.append(group)
-        self._parameters, self._names = everyone, names
-        self._steps = np.concatenate([self._steps, np.zeros(len(added), np.int64)])
-        # NumPy arrays can turn read-only, and a tensor's memory can be swapped, behind the optimizer's back.
-        self._watched = [p for p in everyone if isinstance(p.array, np.ndarray) or _is_tensor(p.array)]
-        self._watched_arrays = [parameter.array for parameter in self._watched]
-        self._survey_watched, self._survey_gradients = Surveyor(len(self._watched)), Surveyor(len(everyone))
-        self._watched_seen: Survey | None = None
-        self._forget_plan()
+        self._names = names
         return group
 
-    def step(self, grads: Any = None, *, grad_scale: float = 1.0) -> None:
+    def step(self, grads: Any = None, *, grad_scale: float = 1.0) -> StepResult:
         """Update every parameter that has a gradient. A call that raises has changed nothing.
 
         `grads` is one list or dict over all groups, in which None skips a parameter. Without it each parameter's
-        `.grad` is used. The gradients are taken to be multiplied by `grad_scale`, and are never written to.
+        `.grad` is used. The gradients arrive multiplied by `grad_scale`, and are never written to.
         """
-        coefficients = partial(self._coefficients, check_number(grad_scale, "grad_scale", above=True))
-        gradients = self._gradient_list(grads)
-        if self._watched:
-            self._follow_parameters()
-        plan, rows, commands = self._steady(gradients, coefficients) or self._prepare(gradients, coefficients)
-        plan.run(rows, commands)
-        self._steps += self._stepping
-        mark_written(self._tensors)
+        now, stepper = self._usual, self._stepper
+        if type(grad_scale) is not float or grad_scale != 1.0:
+            now = Conditions(now.seed, now.limits, check_number(grad_scale, "grad_scale", *_SCALES, below=False))
+        if self._schedule is not None:
+            factor = check_number(self._schedule(steps := stepper.steps), f"the schedule's factor for step {steps}")
+            now = Conditions(now.seed, now.limits, now.grad_scale, factor)
+        gradients = grads if type(grads) is list else self._gradient_list(grads)
+        if len(gradients) != len(stepper.parameters):
+            raise ValueError(f"grads: got {len(gradients)}, expected {len(stepper.parameters)}, one for each parameter")
+        return stepper.step(gradients, now)
 
-    def _forget_plan(self) -> None:
-        self._plan: Plan | None = None
-        self._layouts_seen: Any = None
+    def zero_grad(self) -> None:
+        """Set the `.grad` of every parameter that has one to None."""
+        for parameter in self._stepper.parameters:
+            if hasattr(parameter.array, "grad"):
+                parameter.array.grad = None
 
-    def _coefficients(self, grad_scale: float, options: Mapping[str, Any], step: int) -> tuple[Signature, list[float]]:
-        is_noisy = options["rounding"] == "stochastic" or options["state_dtype"] is not None
-        key = step_key(self._seed, step) if is_noisy else 0
-        return coefficient_row(type(self), options, step, grad_scale, key)
+    def state_dict(self, *, copy: bool = True) -> dict[str, Any]:
+        """All that is needed to go on exactly, by parameter name and in its own dtypes.
 
-    def _steady(self, gradients: list[Any], coefficients: Coefficients) -> _Ready | None:
-        """The last plan, if a quick look shows that it fits."""
-        plan = self._plan
-        if plan is None or not plan.is_flat:
-            return None
-        layouts, addresses = self._survey_gradients(gradients)
-        if layouts != self._layouts_seen:
-            return None
-        rows, commands = plan.rows(self._steps, coefficients), plan.commands_at(addresses)
-        return None if rows is None or commands is None else (plan, rows, commands)
+        Arrays are NumPy copies or, with `copy=False`, read-only Matrix views that change with the next step.
+        """
+        return state.export(self, check_flag(copy, "copy"))
 
-    def _prepare(self, gradients: list[Any], coefficients: Coefficients) -> _Ready:
-        views: list[View | None] = [
-            None
-            if gradient is None
-            else view_of(
-                np.asarray(gradient) if isinstance(gradient, np.generic | float) else gradient,
-                f"the gradient of {parameter.label}",
-                parameter.view.device,
-            )
-            for parameter, gradient in zip(self._parameters, gradients)
-        ]
-        plan, rows, description = self._plan, None, describe(views)
-        if plan is not None and plan.description == description:
-            rows = plan.rows(self._steps, coefficients)
-        if plan is None or rows is None:
-            plan = Plan(type(self), self._parameters, views, self._steps.tolist(), coefficients)
-            rows = plan.rows(self._steps, coefficients)
-            if rows is None:
-                raise ValueError(f"{type(self).__name__}.coefficients gave two answers for the same options and step")
-        commands = plan.commands_for(views)
-
-        if plan is not self._plan:
-            for parameter, added in plan.new_state:
-                parameter.state.update(added)
-            self._stepping = np.zeros_like(self._steps)
-            self._stepping[plan.active] = 1
-            self._tensors = [array for at in plan.active if _is_tensor(array := self._parameters[at].array)]
-        # The survey knows dtypes by their addresses, so the description keeps these very ones alive.
-        self._plan, plan.description = plan, description
-        self._layouts_seen = self._survey_gradients(gradients).layouts if plan.is_flat else None
-        return plan, rows, commands
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take over a `state_dict`, options included, matching parameters by name; or raise and change nothing."""
+        state.restore(self, state_dict)
 
     def _gradient_list(self, grads: Any) -> list[Any]:
-        if type(grads) is list:
-            gradients = grads
-        elif grads is None:
+        if grads is None:
             try:
-                gradients = [parameter.array.grad for parameter in self._parameters]
+                return [parameter.array.grad for parameter in self._stepper.parameters]
             except AttributeError:
-                label = next(p.label for p in self._parameters if not hasattr(p.array, "grad"))
+                label = next(p.label for p in self._stepper.parameters if not hasattr(p.array, "grad"))
                 raise TypeError(f"{label} has no .grad; call step(grads), or make it a tercet.Parameter") from None
-        elif isinstance(grads, Mapping):
+        if isinstance(grads, Mapping):
             if grads.keys() != self._names.keys():
-                missing = listing(name for name in self._names if name not in grads) or "none"
-                unknown = listing(name for name in grads if name not in self._names) or "none"
                 raise ValueError(
                     f"grads: expected one for each parameter's name, or None to skip it; "
-                    f"missing: {missing}; unknown: {unknown}"
+                    f"{mismatched_names(self._names, grads)}"
                 )
-            gradients = list(map(grads.__getitem__, self._names))
-        elif is_array(grads) or isinstance(grads, str | bytes | set | frozenset) or not isinstance(grads, Iterable):
+            return list(map(grads.__getitem__, self._names))
+        if is_array(grads) or isinstance(grads, str | bytes | set | frozenset) or not isinstance(grads, Iterable):
             raise TypeError(f"grads: got {type(grads).__name__}, expected a list of arrays or a dict of them by name")
-        else:
-            gradients = list(grads)
-        if len(gradients) != len(self._parameters):
-            raise ValueError(f"grads: got {len(gradients)}, expected {len(self._parameters)}, one for each parameter")
-        return gradients
-
-    def _follow_parameters(self) -> None:
-        seen = self._survey_watched(self._watched_arrays)
-        if seen == self._watched_seen:
-            return
-        moved = {}
-        for parameter in self._watched:
-            was, (now, view) = parameter.original, parameter.look(parameter.view.device)
-            if (now.device.info, *now.layout[:2]) != (was.device.info, *was.layout[:2]):
-                raise ValueError(
-                    f"{parameter.label} was {was.layout.dtype} {was.layout.shape} on {was.device} and is now "
-                    f"{now.layout.dtype} {now.layout.shape} on {now.device}; make a new optimizer for it"
-                )
-            if (now.buffer.address, now.layout) != (was.buffer.address, was.layout):
-                moved[parameter] = now, view
-        if moved:
-            check_distinct(self._parameters, [moved[p][1] if p in moved else p.view for p in self._parameters])
-            for parameter, views in moved.items():
-                parameter.original, parameter.view = views
-            self._forget_plan()
-        self._watched_seen = seen
+        return list(grads)
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.__dict__.get("_defaults", ()):
@@ -230,8 +200,4 @@ class Optimizer(Rule):
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self._groups[0].items())
-        return f"<{type(self).__name__} of {len(self._parameters)} parameter(s) in {len(self._groups)} group(s): {options}>"
-
-
-def _is_tensor(array: object) -> bool:
-    return is_instance(array, "torch", "Tensor")
+        return f"<{type(self).__name__}, {len(self._names)} parameter(s) in {len(self._groups)} group(s): {options}>"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from itertools import repeat
+from operator import is_
 from typing import Any, NamedTuple
 
 from ..devices.overlap import address_space
@@ -12,31 +14,48 @@ from ..devices.protocol import Buffer, Command, Device
 from ..devices.view import View
 from ..kernels.dtypes import DType, arithmetic
 from ..kernels.map import Operands
-from ..kernels.random import name_key
+from ..kernels.random import name_key, step_key
 from ..kernels.rules import Rule
 from ..kernels.trace import Packer
-from ..kernels.update import Signature, Update, row_packer, state_names, update_map
+from ..kernels.update import Signature, Update, coefficient_row, row_packer, state_names, update_map
 from .aliasing import ParameterMemory
-from .binding import GradientLaunch
+from .binding import NO_BUFFER, GradientLaunch
+from .guard import Guard, Limits
 from .options import Group
-from .tracked import SCALES, Tracked, allocate_state, as_reals
+from .result import StepResult
+from .tracked import SCALES, Tracked, as_reals
 
-#: A group's switches and numbers for a step count.
-Coefficients = Callable[[Mapping[str, Any], int], tuple[Signature, list[float]]]
-
-_NO_BUFFER = Buffer(None, 0)
 _new_buffer = partial(tuple.__new__, Buffer)
+_UNMEASURED = StepResult()
+
+
+class Conditions(NamedTuple):
+    """What holds for a whole step, in every group."""
+
+    seed: int
+    limits: Limits
+    grad_scale: float = 1.0
+    #: The schedule's factor on every group's rate.
+    rate_factor: float = 1.0
 
 
 class Cohort(NamedTuple):
     """Parameters of one group with one step count, which share their coefficients."""
 
     group: Group
-    #: The position of one member.
-    sample: int
+    #: Their count when the plan was made.
+    steps: int
     signature: Signature
     has_l1: bool
     length: int
+
+
+def coefficients(rule: type[Rule], group: Group, step: int, now: Conditions) -> tuple[Signature, list[float]]:
+    options = group._options
+    if now.rate_factor != 1.0:
+        options = options | {"lr": options["lr"] * now.rate_factor}
+    is_noisy = options["state_dtype"] is not None or options["rounding"] == "stochastic"
+    return coefficient_row(rule, options, step, now.grad_scale, step_key(now.seed, step) if is_noisy else 0)
 
 
 class _Rows:
@@ -46,7 +65,7 @@ class _Rows:
         self.offsets: dict[tuple[int, DType], int] = {}
         self.packers: list[tuple[int, Packer]] = []
         self.nbytes = 0
-        self.buffer = _NO_BUFFER
+        self.buffer = NO_BUFFER
 
     def offset(self, cohort: int, length: int, dtype: DType) -> int:
         if (cohort, dtype) not in self.offsets:
@@ -63,63 +82,33 @@ def describe(gradients: Sequence[View | None]) -> list[Any]:
 
 class Plan:
     def __init__(
-        self,
-        rule: type[Rule],
-        parameters: Sequence[Tracked],
-        gradients: Sequence[View | None],
-        steps: Sequence[int],
-        coefficients: Coefficients,
+        self, rule: type[Rule], parameters: Sequence[Tracked], gradients: Sequence[View | None], now: Conditions
     ) -> None:
         self.description = describe(gradients)
+        #: The steps that have been applied with this plan, which the parameters' own counts do not include yet.
+        self.taken = 0
+        self._rule = rule
         self._parameters = parameters
+        self._needs_norm = now.limits.need_norm
         active = {at: gradient for at, gradient in enumerate(gradients) if gradient is not None}
         for at, gradient in active.items():
             parameters[at].check_gradient(gradient)
         active = {at: as_reals(gradient) for at, gradient in active.items()}
-        self.active = list(active)
-        self.cohorts: list[Cohort] = []
-        cohort_of = self._form_cohorts(steps, coefficients)
-        states = self._complete_state(rule, cohort_of)
-
+        self.active = [parameters[at] for at in active]
+        self._cohorts: list[Cohort] = []
+        self._guard = Guard(parameters, active) if self._needs_norm and active else None
         self._rows: dict[Device, _Rows] = {}
-        kernels: dict[tuple[Device, Update], list[tuple[int, int]]] = {}
-        for at, gradient in active.items():
-            parameter, cohort = parameters[at], self.cohorts[cohort_of[at]]
-            device, dtype, options = parameter.view.device, parameter.view.layout.dtype, cohort.group._options
-            spec = Update(
-                rule,
-                cohort.signature,
-                dtype,
-                gradient.layout.dtype,
-                parameter.state_dtype(options),
-                parameter.keeper(options),
-                parameter.is_stochastic(options),
-                cohort.has_l1,
-            )
-            rows = self._rows.get(device) or self._rows.setdefault(device, _Rows())
-            kernels.setdefault((device, spec), []).append(
-                (at, rows.offset(cohort_of[at], cohort.length, arithmetic(dtype)))
-            )
+        self._launches = [] if self._guard is None else list(self._guard.launches)
+        self._norm_launches = len(self._launches)
+        kernels = self._sort_by_kernel(active, now)
         for device, rows in self._rows.items():
             rows.buffer = device.allocate(rows.nbytes)
-
-        self._launches: list[GradientLaunch] = []
         for (device, spec), members in kernels.items():
-            operands, buffers = [], []
-            for at, offset in members:
-                weight, state = parameters[at].view, states[at]
-                streams = [weight, active[at], *(view for name, view in state.items() if not name.endswith(SCALES))]
-                operands.append(Operands([view.layout for view in streams], (name_key(parameters[at].name),)))
-                tables = [self._rows[device].buffer.at(offset)]
-                buffers.append([weight.buffer, _NO_BUFFER, *tables, *(view.buffer for view in state.values())])
-            positions = [at for at, _ in members]
-            self._launches += [
-                GradientLaunch(device, part, positions, buffers, 1) for part in update_map(spec).plan(operands)
-            ]
+            self._add_launches(device, spec, members, active)
 
         #: Whether addresses alone locate the gradients, so that commands need not keep them alive.
         self.is_flat = all(device.info.memory != "opaque" for device in self._rows)
-        self._memory = ParameterMemory([parameters[at] for at in active])
+        self._memory = ParameterMemory(self.active)
         self._extents: dict[Hashable, tuple[list[int], list[tuple[int, int]]]] = {}
         for at, gradient in active.items() if self.is_flat else ():
             positions, extents = self._extents.setdefault(address_space(gradient), ([], []))
@@ -127,44 +116,62 @@ class Plan:
             extents.append(gradient.layout.extent)
         self._addresses: list[int] | None = None
         self._commands: list[Command] = []
+        self._known: list[Any] = []
+        self._known_commands: list[list[Command]] = []
 
-    def _form_cohorts(self, steps: Sequence[int], coefficients: Coefficients) -> dict[int, int]:
+    def _sort_by_kernel(
+        self, active: Mapping[int, View], now: Conditions
+    ) -> dict[tuple[Device, Update], list[tuple[int, int]]]:
+        """The position of each parameter and the offset of its coefficients, for each kernel."""
+        kernels: dict[tuple[Device, Update], list[tuple[int, int]]] = {}
         numbers: dict[tuple[int, int], int] = {}
-        cohort_of = {}
-        for at in self.active:
-            group = self._parameters[at].group
-            if (key := (id(group), steps[at])) not in numbers:
-                numbers[key] = len(self.cohorts)
-                signature, row = coefficients(group._options, steps[at] + 1)
-                self.cohorts.append(Cohort(group, at, signature, group["l1_penalty"] != 0, len(row)))
-            cohort_of[at] = numbers[key]
-        return cohort_of
+        for at, gradient in active.items():
+            parameter = self._parameters[at]
+            group, device, dtype = parameter.group, parameter.view.device, parameter.view.layout.dtype
+            number = numbers.setdefault((id(group), parameter.steps), len(numbers))
+            if number == len(self._cohorts):
+                signature, row = coefficients(self._rule, group, parameter.steps + 1, now)
+                self._cohorts.append(Cohort(group, parameter.steps, signature, group["l1_penalty"] != 0, len(row)))
+            cohort, options = self._cohorts[number], group._options
+            spec = Update(
+                self._rule,
+                cohort.signature,
+                dtype,
+                gradient.layout.dtype,
+                parameter.state_dtype(options),
+                parameter.keeper(options),
+                parameter.is_stochastic(options),
+                cohort.has_l1,
+                self._needs_norm,
+            )
+            rows = self._rows.get(device) or self._rows.setdefault(device, _Rows())
+            kernels.setdefault((device, spec), []).append((at, rows.offset(number, cohort.length, arithmetic(dtype))))
+        return kernels
 
-    def _complete_state(self, rule: type[Rule], cohort_of: Mapping[int, int]) -> dict[int, dict[str, View]]:
-        """Each parameter's state in its kernel's order. State that an option has newly switched on starts at zero."""
-        wanted = {}
-        for at, number in cohort_of.items():
-            cohort = self.cohorts[number]
-            wanted[at] = self._parameters[at].state_layouts(state_names(rule, cohort.signature), cohort.group._options)
-        missing = [
-            (self._parameters[at], {name: layouts[name] for name in layouts.keys() - self._parameters[at].state.keys()})
-            for at, layouts in wanted.items()
-        ]
-        #: Becomes the parameters' own only when the step goes ahead.
-        self.new_state = [(p, added) for (p, _), added in zip(missing, allocate_state(missing)) if added]
-        states = {id(parameter): parameter.state | added for parameter, added in self.new_state}
-        return {
-            at: {name: states.get(id(self._parameters[at]), self._parameters[at].state)[name] for name in layouts}
-            for at, layouts in wanted.items()
-        }
+    def _add_launches(
+        self, device: Device, spec: Update, members: Sequence[tuple[int, int]], active: Mapping[int, View]
+    ) -> None:
+        names = state_names(spec.rule, spec.signature)
+        verdict = [] if self._guard is None else [self._guard.verdicts[device.info].buffer]
+        operands, buffers = [], []
+        for at, offset in members:
+            parameter = self._parameters[at]
+            state = {name: parameter.state[name] for name in parameter.state_layouts(names, parameter.group._options)}
+            streams = [parameter.view, active[at], *(view for name, view in state.items() if not name.endswith(SCALES))]
+            operands.append(Operands([view.layout for view in streams], (name_key(parameter.name),)))
+            row = self._rows[device].buffer.at(offset)
+            buffers.append([parameter.view.buffer, NO_BUFFER, row, *verdict, *(view.buffer for view in state.values())])
+        positions = [at for at, _ in members]
+        self._launches += [GradientLaunch(device, p, positions, buffers, 1) for p in update_map(spec).plan(operands)]
 
-    def rows(self, steps: Any, coefficients: Coefficients) -> list[list[float]] | None:
-        """Each cohort's coefficients for the next step, or None if they call for other kernels."""
+    def rows(self, now: Conditions) -> list[list[float]] | None:
+        """Each cohort's coefficients for the next step, or None if it calls for other kernels."""
+        if self._needs_norm != now.limits.need_norm:
+            return None
         rows = []
-        for group, sample, planned, has_l1, _ in self.cohorts:
-            options = group._options
-            signature, row = coefficients(options, steps.item(sample) + 1)
-            if signature != planned or has_l1 != (options["l1_penalty"] != 0):
+        for group, steps, planned, has_l1, _ in self._cohorts:
+            signature, row = coefficients(self._rule, group, steps + self.taken + 1, now)
+            if signature != planned or has_l1 != (group._options["l1_penalty"] != 0):
                 return None
             rows.append(row)
         return rows
@@ -173,7 +180,8 @@ class Plan:
         """The commands for gradients of the planned layouts, or None if one may lie in a parameter's memory."""
         if addresses != self._addresses:
             for space, (positions, extents) in self._extents.items():
-                if not self._memory.is_clear(space, [addresses[at] for at in positions], extents):
+                own = addresses if len(positions) == len(addresses) else [addresses[at] for at in positions]
+                if not self._memory.is_clear(space, own, extents):
                     return None
             buffers = list(map(_new_buffer, zip(repeat(None), addresses)))
             self._commands = [launch.bind(buffers) for launch in self._launches]
@@ -182,15 +190,33 @@ class Plan:
 
     def commands_for(self, gradients: Sequence[View | None]) -> list[Command]:
         """Commands that keep the gradients alive; the plan does not, so that the caller can free them."""
-        buffers = [_NO_BUFFER] * len(gradients)
+        buffers = [NO_BUFFER] * len(gradients)
         for at, gradient in enumerate(gradients):
             if gradient is not None:
                 self._memory.check(self._parameters[at], as_reals(gradient))
                 buffers[at] = gradient.buffer
         return [launch.bind(buffers) for launch in self._launches]
 
-    def run(self, rows: Sequence[Sequence[float]], commands: Sequence[Command]) -> None:
+    def remember(self, matrices: Sequence[Any], commands: list[Command]) -> None:
+        """Keep the commands until one of these gradients is dropped. A Matrix's memory and layout never change."""
+        kept = self._known_commands = [commands]
+        self._known = [type(None) if m is None else weakref.ref(m, lambda _: kept.clear()) for m in matrices]
+
+    def remembered(self, gradients: Sequence[Any]) -> list[Command] | None:
+        for commands in self._known_commands:
+            if all(map(is_, gradients, [reference() for reference in self._known])):
+                return commands
+        return None
+
+    def run(self, rows: Sequence[Sequence[float]], commands: Sequence[Command], now: Conditions) -> StepResult:
         for device, place in self._rows.items():
             device.write(place.buffer, b"".join([pack(rows[cohort]) for cohort, pack in place.packers]))
+        if self._guard is None:
+            result = StepResult(0.0) if self._needs_norm else _UNMEASURED
+        else:
+            result = self._guard.decide(commands[: self._norm_launches], now.limits, now.grad_scale)
+            commands = commands[self._norm_launches :]
         for command in commands:
             command()
+        self.taken += 1
+        return result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,19 @@ from .options import Group
 
 #: Appended to the name of 8-bit state for its block scales.
 SCALES = ".scales"
+_LISTED = 20
+
+
+def listing(items: Iterable[Any], show: Callable[[Any], str] = repr) -> str:
+    shown = list(map(show, items))
+    more = f" and {len(shown) - _LISTED:,} more" if len(shown) > _LISTED else ""
+    return (", ".join(shown[:_LISTED]) or "none") + more
+
+
+def mismatched_names(expected: Iterable[str], given: Mapping[str, Any]) -> str:
+    names = dict.fromkeys(expected)
+    missing, unexpected = (n for n in names if n not in given), (n for n in given if n not in names)
+    return f"missing: {listing(missing)}; unexpected: {listing(unexpected)}"
 
 
 def is_array(value: object) -> bool:
@@ -49,7 +62,7 @@ def as_reals(view: View) -> View:
 
 
 class Tracked:
-    __slots__ = ("array", "group", "label", "name", "original", "state", "view")
+    __slots__ = ("array", "group", "label", "name", "original", "state", "steps", "view")
 
     def __init__(self, name: str, array: Any, group: Group) -> None:
         self.name = name
@@ -59,6 +72,8 @@ class Tracked:
         #: The array as it is, and as the kernels see it.
         self.original, self.view = self.look()
         self.state: dict[str, View] = {}
+        #: Lags behind while a plan is in use; see `Stepper.forget_plan`.
+        self.steps = 0
 
     def look(self, near: Device | None = None) -> tuple[View, View]:
         original = view_of(self.array, self.label, near)

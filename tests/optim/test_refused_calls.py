@@ -76,7 +76,7 @@ BAD_STEPS = {
     "too few": (lambda r: r.opt.step([r.g]), ValueError, "grads: got 1, expected 2"),
     "too many": (lambda r: r.opt.step([r.g] * 3), ValueError, "grads: got 3, expected 2"),
     "one stacked array": (lambda r: r.opt.step(np.stack([r.g, r.g])), TypeError, "grads: got ndarray"),
-    "wrong name": (lambda r: r.opt.step({"a": r.g, "c": r.g}), ValueError, "missing: 'b'; unknown: 'c'"),
+    "wrong name": (lambda r: r.opt.step({"a": r.g, "c": r.g}), ValueError, "missing: 'b'; unexpected: 'c'"),
     "no .grad": (lambda r: r.opt.step(), TypeError, r"'a' has no \.grad"),
     "zero scale": (lambda r: r.opt.step([r.g] * 2, grad_scale=0), ValueError, "grad_scale"),
     "infinite scale": (lambda r: r.opt.step([r.g] * 2, grad_scale=np.inf), ValueError, "grad_scale"),

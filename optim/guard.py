@@ -1,0 +1,127 @@
+"""The norm over all of a step's gradients, which decides clipping and skipping before any parameter changes.
+
+Every tensor's chunks have a fixed place in one list of partial sums, so the order of the total does not depend on
+which device holds what. With several devices the lists are joined on the host, which waits.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..devices.protocol import Buffer, Command, DeviceInfo
+from ..devices.registry import host_device
+from ..devices.view import View, allocate, allocate_arena, dense_copy, download, program, upload
+from ..kernels import norm
+from ..kernels.dtypes import FLOAT32, FLOAT64, UINT8, DType, arithmetic
+from ..kernels.layout import Layout
+from ..kernels.reduce import Rows, count_chunks
+from .binding import NO_BUFFER, GradientLaunch
+from .result import StepResult
+from .tracked import Tracked
+
+_VERDICT = Layout.dense(UINT8, (norm.VERDICT_BYTES,))
+
+
+class Limits(NamedTuple):
+    """An optimizer's settings that need the norm."""
+
+    max_grad_norm: float | None = None
+    skip_nonfinite: bool = False
+
+    @property
+    def need_norm(self) -> bool:
+        return self.skip_nonfinite or self.max_grad_norm is not None
+
+
+class Guard:
+    def __init__(self, parameters: Sequence[Tracked], gradients: Mapping[int, View]) -> None:
+        devices = {parameters[at].view.device.info: parameters[at].view.device for at in gradients}
+        self._home = next(iter(devices.values())) if len(devices) == 1 else host_device()
+        devices.setdefault(self._home.info, self._home)
+        #: Where each device's update kernels find the verdict.
+        self.verdicts = {info: allocate_arena(device, [_VERDICT])[0] for info, device in devices.items()}
+
+        chunks: dict[DType, int] = {}
+        kernels: dict[tuple[DeviceInfo, DType, DType], list[tuple[int, int]]] = {}
+        for at, gradient in gradients.items():
+            weight = parameters[at].view
+            real = FLOAT64 if FLOAT64 in (arithmetic(weight.layout.dtype), gradient.layout.dtype) else FLOAT32
+            first = chunks.get(real, 0)
+            kernels.setdefault((weight.device.info, real, gradient.layout.dtype), []).append((at, first))
+            chunks[real] = first + count_chunks(gradient.layout.size)
+
+        self._partials: dict[tuple[DeviceInfo, DType], View] = {}
+        for info, real in [*((self._home.info, real) for real in chunks), *(key[:2] for key in kernels)]:
+            if (info, real) not in self._partials:
+                self._partials[info, real] = allocate_arena(devices[info], [Layout.dense(real, (3, chunks[real]))])[0]
+        #: The chunks that each device other than the home one computes.
+        self._visitors: dict[tuple[DeviceInfo, DType], list[int]] = {}
+        self.launches: list[GradientLaunch] = []
+        for (info, real, stored), members in kernels.items():
+            start, layouts = self._partials[info, real].buffer, [gradients[at].layout for at, _ in members]
+            buffers = [
+                [NO_BUFFER, *(start.at((row * chunks[real] + first) * real.itemsize) for row in range(3))]
+                for _, first in members
+            ]
+            parts = norm.partial_squares(stored, real).plan([Rows([x], len(x.shape)) for x in layouts], info.schedule)
+            self.launches += [GradientLaunch(devices[info], p, [at for at, _ in members], buffers, 0) for p in parts]
+            if info is not self._home.info:
+                own = self._visitors.setdefault((info, real), [])
+                for (_, first), layout in zip(members, layouts):
+                    own += range(first, first + count_chunks(layout.size))
+
+        self._real = FLOAT64 if FLOAT64 in chunks else FLOAT32
+        self._settings = allocate(self._home, Layout.dense(self._real, (3,)))
+        self._finish = self._bind_verdict(chunks)
+        self._last: weakref.ref[StepResult] | None = None
+
+    def _bind_verdict(self, chunks: Mapping[DType, int]) -> list[Command]:
+        """With both dtypes, the float32 sums get a verdict of their own, whose norm the final one includes."""
+        home, commands = self._home, []
+        earlier: list[Buffer] = []
+        for real in sorted(chunks, key=lambda dtype: dtype.itemsize):
+            target = self.verdicts[home.info] if real == self._real else allocate(home, _VERDICT)
+            definition, row = norm.verdict(real, bool(earlier)), Layout.dense(real, (chunks[real],))
+            ((kernel, launch, _),) = definition.plan([Rows([row] * 3, 1)], home.info.schedule)
+            sums = [self._partials[home.info, real].buffer.at(n * row.nbytes) for n in range(3)]
+            words = [target.buffer.at(8 * n) for n in range(len(definition.outputs))]
+            commands.append(
+                home.bind(program(home, kernel), launch, [*sums, self._settings.buffer, *earlier, *words], b"")
+            )
+            earlier = [target.buffer]
+        return commands
+
+    def decide(self, commands: Sequence[Command], limits: Limits, grad_scale: float) -> StepResult:
+        """Run the bound `launches`, and leave the verdict on every device."""
+        home, verdict = self._home, self.verdicts[self._home.info]
+        last = self._last and self._last()
+        if last and last._pending:
+            # Someone still holds the last result, whose verdict is about to be overwritten.
+            last._pending = (dense_copy(verdict), *last._pending[1:])
+        limit = math.inf if limits.max_grad_norm is None else limits.max_grad_norm
+        if self._real == FLOAT32 and limit > float(np.finfo(np.float32).max):
+            limit = math.inf
+        home.write(
+            self._settings.buffer, struct.pack(f"3{self._real.char}", limit, 1 / grad_scale, limits.skip_nonfinite)
+        )
+        for command in commands:
+            command()
+        for (info, real), places in self._visitors.items():
+            joined = download(self._partials[home.info, real])
+            joined[:, places] = download(self._partials[info, real])[:, places]
+            upload(self._partials[home.info, real], joined)
+        for command in self._finish:
+            command()
+        if len(self.verdicts) > 1:
+            words = download(verdict).tobytes()
+            for other in self.verdicts.values():
+                other.device.write(other.buffer, words)
+        result = StepResult(pending=(verdict, self._real, grad_scale))
+        self._last = weakref.ref(result)
+        return result

@@ -1,0 +1,141 @@
+"""An optimizer's state dict: plain numbers, strings, lists and dicts, and arrays under "state"."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ..devices.checks import check_count, check_flag, check_number
+from ..devices.view import download
+from ..kernels.layout import Layout
+from ..kernels.update import coefficient_row, state_names
+from ..matrix.matrix import wrap
+from . import schedules
+from .guard import Limits
+from .options import Group, merged
+from .plan import Conditions
+from .tracked import SCALES, Tracked, allocate_state, is_array, listing, mismatched_names
+
+if TYPE_CHECKING:
+    from .optimizer import Optimizer
+
+_KEYS = ("optimizer", "steps", "seed", "max_grad_norm", "skip_nonfinite", "schedule", "groups", "state")
+
+
+def export(optimizer: Optimizer, copy: bool) -> dict[str, Any]:
+    stepper, now = optimizer._stepper, optimizer._usual
+    stepper.forget_plan()
+    stepper.complete_state(stepper.parameters, now)
+    return {
+        "optimizer": type(optimizer).__name__,
+        "steps": stepper.steps,
+        "seed": now.seed,
+        **now.limits._asdict(),
+        "schedule": schedules.describe(optimizer.schedule),
+        "groups": [{"params": list(group.names), **group} for group in optimizer.groups],
+        "state": {
+            p.name: {"step": p.steps}
+            | {name: download(x) if copy else wrap(x._replace(writeable=False)) for name, x in p.state.items()}
+            for p in stepper.parameters
+        },
+    }
+
+
+def _mapping(value: Any, argument: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{argument}: got {type(value).__name__}, expected a dict")
+    return value
+
+
+def _check_names(expected: Any, given: Mapping[str, Any], argument: str) -> None:
+    if given.keys() != set(expected):
+        raise ValueError(f"{argument} does not fit the optimizer; {mismatched_names(expected, given)}")
+
+
+def _group_options(optimizer: Optimizer, saved_groups: Any) -> list[dict[str, Any]]:
+    """For each of the optimizer's groups, the options that its parameters were saved with."""
+    if not isinstance(saved_groups, list | tuple):
+        raise TypeError(f"state_dict['groups']: got {type(saved_groups).__name__}, expected a list")
+    by_name: dict[str, dict[str, Any]] = {}
+    for number, saved in enumerate(saved_groups):
+        argument = f"state_dict['groups'][{number}]"
+        _check_names(["params", *optimizer._defaults], _mapping(saved, argument), argument)
+        names = saved["params"]
+        if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+            raise TypeError(f"{argument}['params']: got {type(names).__name__}, expected a list of names")
+        options = merged(optimizer._defaults, {k: v for k, v in saved.items() if k != "params"}, argument)
+        optimizer.check(options)
+        by_name |= dict.fromkeys(names, options)
+    _check_names(optimizer._names, by_name, "state_dict['groups']")
+
+    def of(group: Group) -> dict[str, Any]:
+        if others := [name for name in group.names if by_name[name] != by_name[group.names[0]]]:
+            raise ValueError(
+                f"state_dict: {listing(others)} and {group.names[0]!r} were saved with different options but are in "
+                f"one group here; group the parameters as they were saved"
+            )
+        return dict(by_name[group.names[0]] if group.names else group)
+
+    return [of(group) for group in optimizer.groups]
+
+
+def _layouts(parameter: Tracked, needed: tuple[str, ...], saved: Mapping[str, Any], options: Any) -> dict[str, Layout]:
+    """The state that is needed, and any that options which are now off have left behind."""
+    spare = [str(n) for n in saved if n not in ("step", "master", "residual", *needed) and not str(n).endswith(SCALES)]
+    return parameter.state_layouts([*needed, *spare], options)
+
+
+def _problems(parameter: Tracked, layouts: Mapping[str, Layout], saved: Mapping[str, Any]) -> list[str]:
+    if saved.keys() != {"step", *layouts}:
+        return [f"{parameter.label} ({mismatched_names(['step', *layouts], saved)})"]
+    problems = []
+    for name, (dtype, shape, _) in layouts.items():
+        array = saved[name]
+        came = (
+            f"{str(array.dtype).removeprefix('torch.')} {tuple(array.shape)}" if is_array(array) else repr(array)[:40]
+        )
+        if came != f"{dtype} {shape}":
+            problems.append(f"{name} of {parameter.label} (got {came}, expected {dtype} {shape})")
+    return problems
+
+
+def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+    rule, stepper = type(optimizer), optimizer._stepper
+    _check_names(_KEYS, _mapping(saved, "state_dict"), "state_dict")
+    if saved["optimizer"] != rule.__name__:
+        raise ValueError(f"state_dict: got the state of {saved['optimizer']!r}, expected that of {rule.__name__!r}")
+    _check_names(optimizer._names, _mapping(saved["state"], "state_dict['state']"), "state_dict['state']")
+    steps, limit = check_count(saved["steps"], "state_dict['steps']"), saved["max_grad_norm"]
+    limits = Limits(
+        None if limit is None else check_number(limit, "state_dict['max_grad_norm']", above=True, below=False),
+        check_flag(saved["skip_nonfinite"], "state_dict['skip_nonfinite']"),
+    )
+    usual = Conditions(check_count(saved["seed"], "state_dict['seed']"), limits)
+    schedule = schedules.rebuild(saved["schedule"], optimizer.schedule)
+    options = dict(zip(map(id, optimizer.groups), _group_options(optimizer, saved["groups"])))
+
+    counts, wanted, problems = [], [], []
+    for parameter in stepper.parameters:
+        own, entry = options[id(parameter.group)], _mapping(saved["state"][parameter.name], parameter.label)
+        counts.append(check_count(entry.get("step"), f"the step of {parameter.label}"))
+        needed = state_names(rule, coefficient_row(rule, own, counts[-1] + 1)[0])
+        wanted.append(layouts := _layouts(parameter, needed, entry, own))
+        problems += _problems(parameter, layouts, entry)
+    if problems:
+        raise ValueError(f"state_dict does not fit the optimizer; mismatched: {listing(problems, str)}")
+    # State that fits is written in place, so that loading needs no second copy of it.
+    missing = [
+        (p, {name: x for name, x in layouts.items() if name not in p.state or p.state[name].layout != x})
+        for p, layouts in zip(stepper.parameters, wanted)
+    ]
+    fresh = allocate_state(missing)
+
+    stepper.steps = steps
+    optimizer._usual, optimizer.schedule = usual, schedule
+    for group in optimizer.groups:
+        group._options = options[id(group)]
+    for parameter, count, layouts, added in zip(stepper.parameters, counts, wanted, fresh):
+        parameter.steps = count
+        parameter.state = {name: added.get(name) or parameter.state[name] for name in layouts}
+        for name, view in parameter.state.items():
+            wrap(view).copy_from(saved["state"][parameter.name][name])

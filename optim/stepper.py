@@ -1,0 +1,170 @@
+"""Takes steps: keeps a plan for as long as the arrays fit it, and keeps the step counts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..devices.foreign import is_instance, mark_written, view_of
+from ..devices.protocol import Command
+from ..devices.survey import Survey, Surveyor
+from ..devices.view import View
+from ..kernels.rules import Rule
+from ..kernels.update import state_names
+from .plan import Conditions, Plan, coefficients, describe
+from .result import StepResult
+from .tracked import Tracked, allocate_state, check_distinct
+
+#: A plan, with the coefficients and the commands of one step.
+_Ready = tuple[Plan, list[list[float]], list[Command]]
+
+
+def _is_tensor(array: object) -> bool:
+    return is_instance(array, "torch", "Tensor")
+
+
+class Stepper:
+    def __init__(self, rule: type[Rule]) -> None:
+        self.rule = rule
+        self.parameters: list[Tracked] = []
+        self._steps = 0
+        self._plan: Plan | None = None
+        #: The result of a step that has been counted but may have been skipped.
+        self._in_doubt: StepResult | None = None
+        self._is_watching = False
+
+    def add(self, added: Sequence[Tracked], now: Conditions) -> None:
+        everyone = [*self.parameters, *added]
+        check_distinct(everyone, [parameter.view for parameter in everyone])
+        self.complete_state(added, now)
+        self.forget_plan()
+        self.parameters, self._is_watching = everyone, False
+
+    @property
+    def steps(self) -> int:
+        """The steps that have been applied. This waits for the last one if it could be skipped."""
+        plan = self._plan
+        if self._in_doubt is not None:
+            if plan is not None and self._in_doubt.skipped:
+                plan.taken -= 1
+            self._in_doubt = None
+        return self._steps + (plan.taken if plan is not None else 0)
+
+    @steps.setter
+    def steps(self, count: int) -> None:
+        self.forget_plan()
+        self._steps = count
+
+    def forget_plan(self) -> None:
+        """Afterwards each parameter's own step count is up to date."""
+        self._steps = self.steps
+        if self._plan is not None:
+            for parameter in self._plan.active:
+                parameter.steps += self._plan.taken
+        self._plan = None
+
+    def complete_state(self, parameters: Sequence[Tracked], now: Conditions) -> None:
+        """Allocate the state that the options call for and that is not there yet. Counts must be up to date."""
+        names: dict[tuple[int, int], tuple[str, ...]] = {}
+        wanted, beginners = [], []
+        for parameter in parameters:
+            group = parameter.group
+            if (key := (id(group), parameter.steps)) not in names:
+                names[key] = state_names(self.rule, coefficients(self.rule, group, parameter.steps + 1, now)[0])
+            layouts = parameter.state_layouts(names[key], group._options)
+            wanted.append((parameter, {name: x for name, x in layouts.items() if name not in parameter.state}))
+            if names[key] and not parameter.state.keys() - {parameter.keeper(group._options)}:
+                beginners.append(parameter)
+        for (parameter, _), state in zip(wanted, allocate_state(wanted)):
+            parameter.state.update(state)
+        # A count starts with the state: when SGD's momentum is switched on, its first buffer is the gradient.
+        for parameter in beginners:
+            parameter.steps = 0
+
+    def step(self, gradients: list[Any], now: Conditions) -> StepResult:
+        if self._in_doubt is not None:
+            _ = self.steps
+        if not self._is_watching:
+            self._watch()
+        if self._watched:
+            self._follow_parameters()
+        plan, rows, commands = self._steady(gradients, now) or self._prepare(gradients, now)
+        result = plan.run(rows, commands, now)
+        if now.limits.skip_nonfinite:
+            self._in_doubt = result
+        if self._tensors:
+            mark_written(self._tensors)
+        return result
+
+    def _watch(self) -> None:
+        # NumPy arrays can turn read-only, and a tensor's memory can be swapped, behind the optimizer's back.
+        self._watched = [p for p in self.parameters if isinstance(p.array, np.ndarray) or _is_tensor(p.array)]
+        self._watched_arrays = [parameter.array for parameter in self._watched]
+        self._survey_watched, self._survey_gradients = Surveyor(len(self._watched)), Surveyor(len(self.parameters))
+        self._watched_seen: Survey | None = None
+        self._is_watching = True
+
+    def _steady(self, gradients: list[Any], now: Conditions) -> _Ready | None:
+        """The last plan, if a quick look shows that it fits."""
+        plan = self._plan
+        if plan is None:
+            return None
+        commands = plan.remembered(gradients)
+        if commands is None and plan.is_flat:
+            layouts, addresses = self._survey_gradients(gradients)
+            commands = plan.commands_at(addresses) if layouts == self._layouts_seen else None
+        rows = None if commands is None else plan.rows(now)
+        return None if rows is None or commands is None else (plan, rows, commands)
+
+    def _prepare(self, gradients: list[Any], now: Conditions) -> _Ready:
+        views = [_gradient_view(parameter, gradient) for parameter, gradient in zip(self.parameters, gradients)]
+        plan, description = self._plan, describe(views)
+        rows = plan.rows(now) if plan is not None and plan.description == description else None
+        if plan is None or rows is None:
+            self.forget_plan()
+            self.complete_state(self.parameters, now)
+            plan = Plan(self.rule, self.parameters, views, now)
+            rows = plan.rows(now)
+            if rows is None:
+                raise ValueError(f"{self.rule.__name__}.coefficients gave two answers for the same options and step")
+            self._tensors = [parameter.array for parameter in plan.active if _is_tensor(parameter.array)]
+        commands = plan.commands_for(views)
+        # The survey knows dtypes by their addresses, so the description keeps these very ones alive.
+        self._plan, plan.description = plan, description
+        self._layouts_seen: Any = self._survey_gradients(gradients).layouts if plan.is_flat else None
+        if all(
+            gradient is None or getattr(gradient, "_view", None) is view for gradient, view in zip(gradients, views)
+        ):
+            plan.remember(gradients, commands)
+        return plan, rows, commands
+
+    def _follow_parameters(self) -> None:
+        seen = self._survey_watched(self._watched_arrays)
+        if seen == self._watched_seen:
+            return
+        moved = {}
+        for parameter in self._watched:
+            was, (now, view) = parameter.original, parameter.look(parameter.view.device)
+            if (now.device.info, *now.layout[:2]) != (was.device.info, *was.layout[:2]):
+                raise ValueError(
+                    f"{parameter.label} was {was.layout.dtype} {was.layout.shape} on {was.device} and is now "
+                    f"{now.layout.dtype} {now.layout.shape} on {now.device}; make a new optimizer for it"
+                )
+            if (now.buffer.address, now.layout) != (was.buffer.address, was.layout):
+                moved[parameter] = now, view
+        if moved:
+            check_distinct(self.parameters, [moved[p][1] if p in moved else p.view for p in self.parameters])
+            for parameter, views in moved.items():
+                parameter.original, parameter.view = views
+            self.forget_plan()
+        self._watched_seen = seen
+
+
+def _gradient_view(parameter: Tracked, gradient: Any) -> View | None:
+    if gradient is None:
+        return None
+    # Arithmetic on an array with no axes gives a scalar.
+    array = np.asarray(gradient) if isinstance(gradient, np.generic | float) else gradient
+    return view_of(array, f"the gradient of {parameter.label}", parameter.view.device)
