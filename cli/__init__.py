@@ -13,9 +13,9 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..devices import DeviceError
-from . import demo, devices
+from . import conformance, demo, devices
 
-_COMMANDS = (devices, demo)
+_COMMANDS = (devices, demo, conformance)
 _USER_ERRORS = (DeviceError, MemoryError, OSError, ValueError)
 # What a shell reports for SIGINT and SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
