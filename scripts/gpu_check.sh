@@ -73,7 +73,7 @@ finish() {
 # run_tests NAME BACK_END: the tests whose name or device mentions the back end, which must not be missing.
 run_tests() {
     step "$1" env TERCET_REQUIRE="$2,cupy,nvrtc" "$python" -m pytest -n "$workers" -k "$2" -ra --tb=short \
-        --durations=10 -p no:cacheprovider
+        --durations=10 -p no:cacheprovider -p no:benchmark
 }
 
 stage_tests() {
