@@ -11,7 +11,7 @@ import numpy as np
 from ..kernels.dtypes import dtype_named
 from . import formulas
 from .case import Case
-from .floats import computed_in
+from .floats import computed_in, widened
 from .samples import FLOATS, LENGTHS, ordinary
 from .trial import Bound, Trial
 
@@ -38,7 +38,7 @@ def _steps(trial: Trial, dtype: str, *, has_master: bool) -> None:
             reference.step(g, options)
             trial.close(f"p of {length} values, step {step}", p, reference.p, dtype, BOUND, scale=2)
             if dtype != real and not has_master:
-                reference.p = p.numpy().astype(real).astype(reference.p.dtype)
+                reference.p = widened(p.numpy())
         gain1, gain2 = (1 - beta**5 for beta in options["betas"])
         trial.close(f"m of {length} values", m, reference.state["exp_avg"], real, BOUND, scale=2 * gain1)
         trial.close(f"v of {length} values", v, reference.state["exp_avg_sq"], real, BOUND, scale=4 * gain2)

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache, partial
 
 import numpy as np
 
 from ..kernels.dtypes import Array, dtype_named
-from ..kernels.kernel import MAX_ARRAYS
 from ..matrix import functions
 from ..matrix.fused import FusedKernel, kernel
 from ..matrix.matrix import Matrix
 from .case import Case
 from .floats import FORMATS, rounded, widened
-from .operations import OPERATIONS, ROUNDED, Operation
+from .operations import FAMILIES, ROUNDED, Operation
 from .samples import DTYPES, FLOATS, INTEGERS, LENGTHS, any_bits, edges, ordinary, tamed
 from .trial import Bound, Trial
 
 _SAMPLES = 1201
-_FUSED_RESULTS = MAX_ARRAYS - 4
 _QUICK = {
-    "float64-fused-1", "float64-fused-2", "float32-fused-1", "float32-fused-2", "bfloat16-fused-1",
-    "int32-fused-1", "int32-fused-2", "int64-fused-1", "float16-exp", "uint8-lt", "bool-xor",
+    "float64-arithmetic", "float64-functions", "float32-arithmetic", "float32-functions", "float32-logic",
+    "int32-arithmetic", "int32-logic", "int64-functions", "float16-exp", "bfloat16-multiply", "uint8-lt", "bool-not",
     "float32-lengths", "float32-layouts", "int8-numbers",
 }  # fmt: skip
 
@@ -62,7 +60,7 @@ def _fused(operations: tuple[Operation, ...]) -> FusedKernel:
     return kernel(lambda *abc: tuple(operation.function(*abc[: operation.operands]) for operation in operations))
 
 
-def _values(trial: Trial, dtype: str, operations: Sequence[Operation]) -> None:
+def _values(trial: Trial, dtype: str, operations: tuple[Operation, ...]) -> None:
     """Several operations share one kernel, which traces the same functions and saves as many builds."""
     arrays = _operands(trial, dtype)
     operands, numbers = [trial.put(array) for array in arrays], [_numbers(array) for array in arrays]
@@ -130,13 +128,13 @@ def _integer_ratio(trial: Trial) -> None:
 
 def cases() -> Iterator[Case]:
     for dtype in DTYPES:
-        operations = tuple(operation for operation in OPERATIONS if dtype in operation.dtypes)
+        operations = [x for members in FAMILIES.values() for x in members if dtype in x.dtypes]
         checks = {operation.name: partial(_values, operations=(operation,)) for operation in operations}
         checks |= {"lengths": partial(_lengths), "layouts": partial(_layouts)}
         if dtype != "bool":
             checks["numbers"] = partial(_with_numbers)
-            checks["fused-1"] = partial(_values, operations=operations[:_FUSED_RESULTS])
-            checks["fused-2"] = partial(_values, operations=operations[_FUSED_RESULTS:])
+            for family, members in FAMILIES.items():
+                checks[family] = partial(_values, operations=tuple(x for x in members if dtype in x.dtypes))
         if dtype in FLOATS:
             checks["fixed-powers"] = partial(_fixed_powers)
         for name, check in checks.items():

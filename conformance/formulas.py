@@ -15,18 +15,16 @@ Options = Mapping[str, Any]
 
 
 class Reference:
-    """One parameter and its state, which goes by PyTorch's names."""
+    """One parameter, flattened, and its state, which goes by PyTorch's names."""
 
     def __init__(self, formula: Callable[[Reference, Array, Options], Array], start: Array) -> None:
         self._formula = formula
-        self.p = widened(start)
+        self.p = widened(start).reshape(-1)
         self.state: dict[str, Array] = defaultdict(lambda: np.zeros_like(self.p))
         self.steps = 0
-        #: How near the formula has come to a jump, where any rounding may change the outcome.
-        self.margin = np.full(start.shape, np.inf)
 
     def step(self, gradient: Array, options: Options) -> None:
-        g, lr, decay = widened(gradient), WIDE(options["lr"]), options.get("weight_decay", 0)
+        g, lr, decay = widened(gradient).reshape(-1), WIDE(options["lr"]), options.get("weight_decay", 0)
         g = (-g if options.get("maximize") else g) + options.get("l1_penalty", 0) * np.sign(self.p)
         if options.get("decoupled_weight_decay"):
             self.p = self.p * (1 - lr * decay)
@@ -46,3 +44,36 @@ def adam(it: Reference, g: Array, options: Options) -> Array:
     if options.get("amsgrad"):
         v = it.state["max_exp_avg_sq"] = np.maximum(it.state["max_exp_avg_sq"], v)
     return np.asarray(m / (1 - beta1**it.steps) / (np.sqrt(v / (1 - beta2**it.steps)) + options["eps"]))
+
+
+def sgd(it: Reference, g: Array, options: Options) -> Array:
+    momentum = options.get("momentum", 0)
+    if not momentum:
+        return g
+    damped = momentum * it.state["momentum_buffer"] + (1 - WIDE(options.get("dampening", 0))) * g
+    it.state["momentum_buffer"] = buffer = g if it.steps == 1 else damped
+    return np.asarray(g + momentum * buffer if options.get("nesterov") else buffer)
+
+
+def rmsprop(it: Reference, g: Array, options: Options) -> Array:
+    variance = it.average("square_avg", g * g, options["alpha"])
+    if options.get("centered"):
+        variance = variance - it.average("grad_avg", g, options["alpha"]) ** 2
+    direction = g / (np.sqrt(variance) + options["eps"])
+    if options.get("momentum"):
+        direction = it.state["momentum_buffer"] = options["momentum"] * it.state["momentum_buffer"] + direction
+    return np.asarray(direction)
+
+
+def adagrad(it: Reference, g: Array, options: Options) -> Array:
+    it.state["sum"] = (options["initial_accumulator_value"] if it.steps == 1 else it.state["sum"]) + g * g
+    return np.asarray(
+        g / (np.sqrt(it.state["sum"]) + options["eps"]) / (1 + (it.steps - 1) * WIDE(options["lr_decay"]))
+    )
+
+
+def lion(it: Reference, g: Array, options: Options) -> Array:
+    beta1, beta2 = options["betas"]
+    direction = np.sign(beta1 * it.state["exp_avg"] + (1 - beta1) * g)
+    it.average("exp_avg", g, beta2)
+    return np.asarray(direction)

@@ -40,7 +40,7 @@ def _words(key: int, shape: tuple[int, ...], high: int = 0) -> list[Array]:
 
 
 def _fraction(first: Array, second: Array, digits: int) -> Array:
-    return widened((first << 32 | second) >> 64 - digits) / 2**digits
+    return np.asarray(widened((first << 32 | second) >> 64 - digits) / 2**digits)
 
 
 def _uniform(trial: Trial, dtype: str) -> None:
