@@ -6,14 +6,14 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from ..kernels.dtypes import FLOATS, Array
+from ..kernels.dtypes import FLOATS, Array, DType
 from ..kernels.kernel import ENTRY, GROUP_SIZE, Kernel, Launch
 from ..kernels.layout import Layout
 from . import nvrtc
@@ -196,19 +196,13 @@ class CudaDevice(Device):
         return run
 
     def gemm(self, out: tuple[Buffer, Layout], a: tuple[Buffer, Layout], b: tuple[Buffer, Layout]) -> Command | None:
-        """cuBLAS, for the cases in which CuPy calls it without copying an operand."""
-        dtype, layouts = out[1].dtype, (a[1], b[1])
-        if dtype not in FLOATS or any(layout.dtype != dtype for layout in layouts):
+        if not _suits_cublas(out[1].dtype, a[1], b[1]):
             return None
-        is_plain = all(len(x.shape) == 2 and (x.is_dense or x.permuted((1, 0)).is_dense) for x in layouts)
-        is_batch = a[1].shape[:-2] == b[1].shape[:-2] and all(len(x.shape) > 2 and x.is_dense for x in layouts)
-        if not (is_plain or (is_batch and dtype.itemsize >= 4)):
-            return None
-        result, left, right = (self.export(*operand) for operand in (out, a, b))
 
         def run() -> None:
             with self.turn as stream, stream:
-                cupy.matmul(left, right, out=result)
+                multiply = cupy.dot if len(out[1].shape) == 2 else cupy.matmul
+                multiply(self._array(*a), self._array(*b), out=self._array(*out))
 
         return run
 
@@ -228,11 +222,28 @@ class CudaDevice(Device):
         return Buffer(array, address), layout_of(array.dtype, array.shape, array.strides, address), True
 
     def export(self, buffer: Buffer, layout: Layout) -> Any:
-        low, high = layout.extent
-        memory = cupy.cuda.UnownedMemory(buffer.address + low, high - low, buffer.handle, self.index)
-        strides = tuple(stride * layout.dtype.itemsize for stride in layout.strides)
         with self.turn:
-            return cupy.ndarray(layout.shape, layout.dtype, cupy.cuda.MemoryPointer(memory, -low), strides)
+            return self._array(buffer, layout)
+
+    def _array(self, buffer: Buffer, layout: Layout) -> Any:
+        low, high, strides = _in_bytes(layout)
+        memory = cupy.cuda.UnownedMemory(buffer.address + low, high - low, buffer.handle, self.index)
+        return cupy.ndarray(layout.shape, layout.dtype, cupy.cuda.MemoryPointer(memory, -low), strides)
+
+
+@lru_cache(maxsize=256)
+def _in_bytes(layout: Layout) -> tuple[int, int, tuple[int, ...]]:
+    return *layout.extent, tuple(stride * layout.dtype.itemsize for stride in layout.strides)
+
+
+@lru_cache(maxsize=256)
+def _suits_cublas(dtype: DType, a: Layout, b: Layout) -> bool:
+    """Whether CuPy passes these operands on without copying one."""
+    if dtype not in FLOATS or a.dtype != dtype or b.dtype != dtype:
+        return False
+    is_plain = all(len(x.shape) == 2 and (x.is_dense or x.permuted((1, 0)).is_dense) for x in (a, b))
+    is_batch = a.shape[:-2] == b.shape[:-2] and all(len(x.shape) > 2 and x.is_dense for x in (a, b))
+    return is_plain or (is_batch and dtype.itemsize >= 4)
 
 
 def adopt_interface(array: Any) -> View:

@@ -100,6 +100,39 @@ def _schedule_for(hardware: Any) -> Schedule:
     return "gpu" if is_wide and hardware.max_work_group_size >= GROUP_SIZE["gpu"] else "cpu"
 
 
+class _KernelCalls:
+    """A kernel object holds its arguments. A first run borrows the shared one; later runs have their own, ready set."""
+
+    def __init__(
+        self, queue: Any, lock: Any, shared: Any, group: int, calls: list[tuple[int, tuple[Any, ...]]], held: object
+    ) -> None:
+        self._queue = queue
+        self._lock = lock
+        self._shared = shared
+        self._group = (group,)
+        self._calls = calls
+        self._held = held
+        self._has_run = False
+        self._own: list[Any] = []
+
+    def __call__(self) -> None:
+        _fork.check()
+        with self._lock:
+            if self._has_run and not self._own:
+                self._own = [_with(cl.Kernel(self._shared.program, ENTRY), arguments) for _, arguments in self._calls]
+            self._has_run = True
+            for number, (items, arguments) in enumerate(self._calls):
+                kernel = self._own[number] if self._own else _with(self._shared, arguments)
+                cl.enqueue_nd_range_kernel(self._queue, kernel, (items,), self._group)
+        self._queue.flush()
+
+
+def _with(kernel: Any, arguments: Sequence[Any]) -> Any:
+    for position, argument in enumerate(arguments):
+        kernel.set_arg(position, argument)
+    return kernel
+
+
 class OpenCLDevice(Device):
     def __init__(self, queue: Any, name: str, schedule: Schedule | None = None) -> None:
         _fork.check()
@@ -193,17 +226,7 @@ class OpenCLDevice(Device):
             for (first, handles), end in zip(runs, ends)
         ]
 
-        def run(held: object = tuple(buffers)) -> None:
-            _fork.check()
-            # A kernel object holds its arguments, so threads take turns.
-            with self._lock:
-                for items, arguments in calls:
-                    for position, argument in enumerate(arguments):
-                        program.set_arg(position, argument)
-                    cl.enqueue_nd_range_kernel(self.queue, program, (items,), (size,))
-            self.queue.flush()
-
-        return run
+        return _KernelCalls(self.queue, self._lock, program, size, calls, tuple(buffers))
 
     def synchronize(self) -> None:
         _fork.check()

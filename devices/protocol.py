@@ -70,7 +70,10 @@ class Device(Protocol):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer:
-        """Memory with any contents, aligned to 8 bytes at least, and freed with its handle; or a `MemoryError`."""
+        """Memory with any contents, aligned to 8 bytes at least, or a `MemoryError`.
+
+        It is freed with its handle, but not before the work that is already queued has finished with it.
+        """
 
     @abstractmethod
     def write(self, buffer: Buffer, data: bytes | Array) -> None:
@@ -86,7 +89,10 @@ class Device(Protocol):
 
     @abstractmethod
     def bind(self, program: Any, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:
-        """A command that runs the launch on these buffers and keeps their handles alive."""
+        """A command that runs the launch on these buffers and keeps their handles alive.
+
+        Where memory is not "opaque" a handle may be None: the caller then keeps the memory until the work is queued.
+        """
 
     @abstractmethod
     def synchronize(self) -> None:

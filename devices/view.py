@@ -10,12 +10,14 @@ import numpy as np
 from ..kernels import basic
 from ..kernels.dtypes import Array
 from ..kernels.evaluate import host_array
-from ..kernels.kernel import Kernel
+from ..kernels.kernel import Kernel, Launch
 from ..kernels.layout import Layout
 from ..kernels.map import Map, Operands
 from .protocol import Buffer, Command, Device, out_of_memory
 
 _ARENA_ALIGNMENT = 64
+_REMEMBERED_COMMANDS = 16
+_new = tuple.__new__
 
 
 class View(NamedTuple):
@@ -39,6 +41,36 @@ def program(device: Device, kernel: Kernel) -> Any:
         if kernel.needs_float64 and not device.info.float64:
             raise no_float64(device) from None
         return programs.setdefault(device.info, device.compile(kernel))
+
+
+class Call:
+    """A launch that runs again and again. Loops tend to use the same addresses, so it remembers its commands.
+
+    Those hold no handles, so that memory can still be freed; as ever, the device frees it only after queued work.
+    """
+
+    __slots__ = ("_device", "_is_flat", "_launch", "_program", "commands")
+
+    def __init__(self, device: Device, kernel: Kernel, launch: Launch) -> None:
+        self._device = device
+        self._program = program(device, kernel)
+        self._launch = launch
+        self._is_flat = device.info.memory != "opaque"
+        #: By the addresses followed by the scalars.
+        self.commands: dict[tuple[Any, ...], Command] = {}
+
+    def run(self, buffers: Sequence[Buffer], scalars: bytes = b"") -> None:
+        if not self._is_flat:
+            self._device.bind(self._program, self._launch, buffers, scalars)()
+            return
+        key = (*[buffer[1] for buffer in buffers], scalars)
+        command = self.commands.get(key)
+        if command is None:
+            if len(self.commands) >= _REMEMBERED_COMMANDS:
+                self.commands.clear()
+            bare = [_new(Buffer, (None, buffer[1])) for buffer in buffers]
+            command = self.commands[key] = self._device.bind(self._program, self._launch, bare, scalars)
+        command()
 
 
 def no_float64(device: Device, argument: str = "this operation") -> TypeError:

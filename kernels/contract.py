@@ -85,7 +85,7 @@ class Contract:
         part_depth = depth if part_depth is None else part_depth
         matrices = streams[0].batch.size
         if schedule == "gpu":
-            is_heavy = self.compute.itemsize == 4 and min(rows, columns) > 64 and matrices * rows * columns >= 1 << 20
+            is_heavy = self.compute.itemsize == 4 and min(rows, columns) > 64 and matrices * rows * columns >= 1 << 21
             height = width = 128 if is_heavy else 64
         else:
             height, width = self._cpu_tile(matrices, rows, part_depth, columns)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from operator import is_
 from typing import Any, NamedTuple
 
 from ..devices.overlap import find_overlap
 from ..devices.protocol import Device, out_of_memory
-from ..devices.view import View, program
+from ..devices.view import Call, View
 from ..kernels.dtypes import FLOAT32, FLOAT64, DType
-from ..kernels.kernel import Kernel, Launch
+from ..kernels.kernel import Kernel
 from ..kernels.layout import Layout
 from ..kernels.map import Map, Operands
 from .operands import Kind, as_scalar, broadcast_shapes, check_dtype, check_out, result_device, safe_from
@@ -34,8 +35,7 @@ class Recipe(NamedTuple):
     device: Device
     definition: Definition
     kernel: Kernel | None
-    program: Any
-    launch: Launch | None
+    call: Call | None
     #: The layout and the size in bytes of each output.
     outputs: Sequence[tuple[Layout, int]]
     #: Whether Python's own packing converts the numbers.
@@ -46,7 +46,7 @@ class Operation(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self._definitions: dict[Any, Definition] = {}
-        self.recipes: dict[Any, Recipe] = {}
+        self._recipes: dict[Any, Recipe] = {}
 
     @abstractmethod
     def define(self, kinds: Sequence[Kind], outs: Sequence[DType] | None) -> Definition:
@@ -73,43 +73,54 @@ class Operation(ABC):
             if layout.nbytes > device.info.max_buffer:
                 raise out_of_memory(device, layout.nbytes)
         parts = definition.map.plan([Operands([*(view.layout.broadcast(shape) for view in views), *outputs])])
-        kernel, launch = parts[0][:2] if parts else (None, None)
         return Recipe(
             device,
             definition,
-            kernel,
-            kernel and program(device, kernel),
-            launch,
+            parts[0].kernel if parts else None,
+            Call(device, *parts[0][:2]) if parts else None,
             [(layout, layout.nbytes or 1) for layout in outputs],
             all(dtype in (FLOAT32, FLOAT64) for dtype in definition.scalars),
         )
 
     def __call__(self, operands: Sequence[Any], outs: Sequence[View] | None = None) -> Sequence[View]:
-        """`operands` are numbers and views of one device."""
-        if outs is not None:
+        """`operands` are numbers and views of one device. For small arrays this function is the whole cost."""
+        kinds: list[Any] = []
+        addresses, numbers = [], []
+        for item in operands:
+            if type(item) is View:
+                kinds += item[0], item[2]
+                addresses.append(item[1][1])
+            else:
+                kinds.append(type(item))
+                numbers.append(item)
+        for out in outs or ():
+            kinds += out[2], out[3]
+            addresses.append(out[1][1])
+        recipe = self._recipes.get(key := tuple(kinds))
+        if recipe is None:
+            if len(self._recipes) >= _REMEMBERED:
+                self._recipes.clear()
+            recipe = self._recipes[key] = self.recipe(operands, outs)
+        device, definition, _, call, outputs, is_plain = recipe
+        if numbers and not is_plain:
+            numbers = [as_scalar(number, dtype, self.name) for number, dtype in zip(numbers, definition.scalars)]
+        scalars = definition.map.pack(numbers) if numbers else b""
+        results = [*outs] if outs else []
+        for layout, nbytes in () if outs else outputs:
+            buffer = device.allocate(nbytes)
+            results.append(_new(View, (device, buffer, layout, True)))
+            addresses.append(buffer[1])
+        if call is None:
+            return results
+        # A command is remembered only for addresses that have passed the checks below.
+        if command := call.commands.get((*addresses, scalars)):
+            command()
+            return results
+        if outs:
             if len(outs) > 1 and find_overlap(outs):
                 raise ValueError(f"the outputs of {self.name} share memory, expected separate ones")
-            operands = [safe_from(item, outs) if type(item) is View else item for item in operands]
-        key = key_of(operands), outs and tuple([(out.layout, out.writeable) for out in outs])
-        recipe = self.recipes.get(key)
-        if recipe is None:
-            if len(self.recipes) >= _REMEMBERED:
-                self.recipes.clear()
-            recipe = self.recipes[key] = self.recipe(operands, outs)
-        device, definition, _, compiled, launch, outputs, is_plain = recipe
-        scalars = b""
-        if definition.scalars:
-            numbers = [item for item in operands if type(item) is not View]
-            if not is_plain:
-                numbers = [as_scalar(number, dtype, self.name) for number, dtype in zip(numbers, definition.scalars)]
-            scalars = definition.map.pack(numbers)
-        if outs is None:
-            outs = [_new(View, (device, device.allocate(nbytes), layout, True)) for layout, nbytes in outputs]
-        if launch is not None:
-            buffers = [item[1] for item in (*operands, *outs) if type(item) is View]
-            device.bind(compiled, launch, buffers, scalars)()
-        return outs
-
-
-def key_of(operands: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([(item[0], item[2]) if type(item) is View else type(item) for item in operands])
+            safe = [safe_from(item, outs) if type(item) is View else item for item in operands]
+            if not all(map(is_, safe, operands)):
+                return self(safe, outs)
+        call.run([item[1] for item in (*operands, *results) if type(item) is View], scalars)
+        return results

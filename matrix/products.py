@@ -7,17 +7,16 @@ from typing import NamedTuple
 
 from ..devices.checks import check_same_device
 from ..devices.overlap import overlaps
-from ..devices.view import View, allocate, copy, program
+from ..devices.protocol import Device
+from ..devices.view import Call, View, allocate, copy
 from ..kernels.contract import Contract, Factor, split_depth
 from ..kernels.dtypes import DType, promote
-from ..kernels.kernel import Schedule
 from ..kernels.layout import Layout
-from ..kernels.map import Part
 from . import reductions
 from .operands import broadcast_shapes, check_dtype, check_out, result_device
 
 #: Below this many multiply-adds a vendor's library does not make up for the cost of calling it.
-_VENDOR_PRODUCTS = 1 << 24
+_VENDOR_PRODUCTS = 1 << 28
 
 
 @cache
@@ -29,7 +28,7 @@ class _Plan(NamedTuple):
     result: Layout
     #: The partial products, where k is cut into parts.
     partials: Layout | None
-    part: Part | None
+    call: Call | None
     is_large: bool
 
 
@@ -41,10 +40,11 @@ def _with_axis(layout: Layout, at: int) -> Layout:
 
 
 @lru_cache(maxsize=4096)
-def _plan(a: Layout, b: Layout, schedule: Schedule) -> _Plan:
+def _plan(a: Layout, b: Layout, device: Device) -> _Plan:
     if not a.shape or not b.shape or a.shape[-1] != b.shape[max(len(b.shape) - 2, 0)]:
         raise ValueError(f"matmul: got shapes {a.shape} and {b.shape}, expected (..., m, k) and (..., k, n)")
     dtype = promote(a.dtype, b.dtype)
+    check_dtype(device, dtype, "matmul")
     compute = reductions.accumulator(dtype)
     batch = broadcast_shapes("matmul's batch axes", [a.shape[:-2], b.shape[:-2]])
     result = Layout.dense(dtype, (*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ())))
@@ -59,16 +59,19 @@ def _plan(a: Layout, b: Layout, schedule: Schedule) -> _Plan:
     parts, depth = split_depth(result.size, a.shape[-1])
     stored = compute if parts > 1 else dtype
     sums = Layout.dense(stored, (parts * factors[0].batch.size, factors[0].outer.size, b.shape[-1]))
-    part = product(a.dtype, b.dtype, compute, stored).plan([*factors, Factor.of(sums)], schedule, depth)
+    part = product(a.dtype, b.dtype, compute, stored).plan([*factors, Factor.of(sums)], device.info.schedule, depth)
     partials = Layout.dense(compute, (parts, *result.shape)) if parts > 1 else None
-    return _Plan(result, partials, part, result.size * a.shape[-1] >= _VENDOR_PRODUCTS)
+    return _Plan(
+        result, partials, Call(device, part.kernel, part.launch), result.size * a.shape[-1] >= _VENDOR_PRODUCTS
+    )
 
 
 def matmul(a: View, b: View, out: View | None = None) -> View:
-    check_same_device(b, "operand 2 of matmul", a, "operand 1")
-    device = a.device if a.device is b.device else result_device([a, b])
-    layout, partials, part, is_large = _plan(a.layout, b.layout, device.info.schedule)
-    check_dtype(device, layout.dtype, "matmul")
+    device = a.device
+    if device is not b.device:
+        check_same_device(b, "operand 2 of matmul", a, "operand 1")
+        device = result_device([a, b])
+    layout, partials, call, is_large = _plan(a.layout, b.layout, device)
     if out is not None:
         check_out("matmul", out, layout.shape, layout.dtype)
     if out is not None and out.layout == layout and not overlaps(out, a) and not overlaps(out, b):
@@ -77,9 +80,9 @@ def matmul(a: View, b: View, out: View | None = None) -> View:
         result = allocate(device, layout)
     if is_large and (vendor := device.gemm(result[1:3], a[1:3], b[1:3])):
         vendor()
-    elif part is not None:
+    elif call is not None:
         sums = result if partials is None else allocate(device, partials)
-        device.bind(program(device, part.kernel), part.launch, (a.buffer, b.buffer, sums.buffer), b"")()
+        call.run((a.buffer, b.buffer, sums.buffer))
         if partials is not None:
             (result,) = reductions.reduce(reductions.partial_products(partials.dtype, layout.dtype), [sums], (0,))
     if out is not None and result is not out:

@@ -59,7 +59,13 @@ OUTLINE void multiply(STRIP *strip, const i64 *k_at, int depth, const vector *pa
     if (is_first) { EACH_SUM held[i][v] = SPLAT((SUM)0); } else { EACH_SUM held[i][v] = sums[i * ROW_VECTORS + v]; }
     for (int k = 0; k < depth; k++, panel += VECTORS) {
         const i64 at = HEAVY ? 6 * k : k_at[k];
-        EACH_SUM held[i][v] = VECTOR_FMA(SPLAT((SUM)rows[i][at]), panel[v], held[i][v]);
+        vector columns[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = panel[v];
+        UNROLL for (int i = 0; i < 6; i++) {
+            const vector factor = SPLAT((SUM)rows[i][at]);
+            UNROLL for (int v = 0; v < VECTORS; v++) held[i][v] = VECTOR_FMA(factor, columns[v], held[i][v]);
+            KEEP_ORDER
+        }
     }
     EACH_SUM sums[i * ROW_VECTORS + v] = held[i][v];
 }

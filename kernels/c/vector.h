@@ -10,8 +10,11 @@ typedef uint8 vector;
 #endif
 #define SPLAT(value) ((vector)(value))
 #define VECTOR_FMA FMA
+#define KEEP_ORDER
 
 #else
+/* Stops the compiler from hoisting loads until the sums no longer fit in registers. */
+#define KEEP_ORDER __asm__ volatile("");
 #if defined(__AVX512F__)
 #define VECTOR_BYTES 64
 #elif defined(__AVX__)

@@ -262,3 +262,9 @@ def matmul(a, b, /, *, out=None):
     out = ndarray(shape, dtype) if out is None else out
     _enqueue(lambda x, y, z: _assign(z, (x.astype(wide) @ y.astype(wide)).astype(dtype)), a, b, out)
     return out
+
+
+def dot(a, b, out=None):
+    if a.ndim != 2 or b.ndim != 2:
+        raise NotImplementedError("dot is emulated for two matrices only")
+    return matmul(a, b, out=out)
