@@ -11,7 +11,6 @@ from ..devices.adam import AdamKernel
 from ..devices.protocol import Buffer, Command, Device
 from ..kernels.dtypes import Array
 from ..kernels.kernel import Kernel, Launch
-from ..kernels.layout import Layout
 
 _GUARD_BYTES = 256
 
@@ -25,11 +24,14 @@ class _Allocation(NamedTuple):
 
 
 class GuardedDevice(Device):
-    """It shares the device's `info`, and so its kernels. The library's own temporaries and state are guarded too."""
+    """It shares the device's `info`, and so its kernels. The library's own temporaries and state are guarded too.
+
+    It has no `gemm`, so its products are those of `get_device(name, reproducible=True)`.
+    """
 
     def __init__(self, device: Device) -> None:
         self.info = device.info
-        self.inner = device
+        self._inner = device
         self._allocations: list[_Allocation] = []
         self._rng = np.random.default_rng(0)
 
@@ -43,8 +45,8 @@ class GuardedDevice(Device):
         words = self._rng.integers(0x7FF8, 0x8000, (inside.stop + _GUARD_BYTES + 1) // 2, np.uint16)
         image = words.view(np.uint8)
         image[inside] = data
-        buffer = self.inner.allocate(image.size)
-        self.inner.write(buffer, image)
+        buffer = self._inner.allocate(image.size)
+        self._inner.write(buffer, image)
         self._allocations.append(_Allocation(buffer, image, inside, is_frozen))
         return buffer.at(inside.start)
 
@@ -52,7 +54,7 @@ class GuardedDevice(Device):
         """What has been written where nothing should be."""
         for buffer, image, inside, is_frozen in self._allocations:
             now = np.empty_like(image)
-            self.inner.read(buffer, now)
+            self._inner.read(buffer, now)
             is_changed = now != image
             if not is_frozen:
                 is_changed[inside] = False
@@ -66,25 +68,22 @@ class GuardedDevice(Device):
         self._allocations.clear()
 
     def write(self, buffer: Buffer, data: bytes | Array) -> None:
-        self.inner.write(buffer, data)
+        self._inner.write(buffer, data)
 
     def read(self, buffer: Buffer, out: Array) -> None:
-        self.inner.read(buffer, out)
+        self._inner.read(buffer, out)
 
     def compile(self, kernel: Kernel) -> Any:
-        return self.inner.compile(kernel)
+        return self._inner.compile(kernel)
 
     def bind(self, program: Any, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:
-        return self.inner.bind(program, launch, buffers, scalars)
+        return self._inner.bind(program, launch, buffers, scalars)
 
     def batch(self, commands: Sequence[Command]) -> Command:
-        return self.inner.batch(commands)
-
-    def gemm(self, out: tuple[Buffer, Layout], a: tuple[Buffer, Layout], b: tuple[Buffer, Layout]) -> Command | None:
-        return self.inner.gemm(out, a, b)
+        return self._inner.batch(commands)
 
     def synchronize(self) -> None:
-        self.inner.synchronize()
+        self._inner.synchronize()
 
     def adam_kernel(self, dtype: object) -> AdamKernel:
-        return self.inner.adam_kernel(dtype)
+        return self._inner.adam_kernel(dtype)

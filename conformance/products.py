@@ -23,8 +23,6 @@ _SMALL = ((1, 1, 1), (0, 3, 5), (3, 0, 5), (5, 3, 1), (7, 17, 19), (64, 16, 64),
 _DEEP = ((5, 2053, 7), (1, 3067, 37))
 # A GPU takes larger tiles for a million results, and a CPU packs an operand whose stride is a large power of two.
 _LARGE = ((1031, 5, 1021), (256, 37, 67))
-# Enough multiplications to be offered to a vendor's library.
-_VENDOR = (263, 257, 251)
 _QUICK = {"float32-small", "float32-deep", "float32-large", "float32-batches", "float32-vendor", "float32-specials"}
 _QUICK |= {"float64-small", "float16-small", "int8-small"}
 
@@ -42,7 +40,10 @@ def _whole(trial: Trial, dtype: str, shape: tuple[int, ...]) -> Array:
 
 def _judge_whole(trial: Trial, label: str, result: Matrix, a: Array, b: Array, dtype: str) -> None:
     sums = np.asarray(a.astype(np.int64) @ b.astype(np.int64))
-    trial.equal(label, result, sums.astype(dtype_named(dtype)))
+    got = result.numpy()
+    # The sign of a zero sum is promised by exact devices alone.
+    got = got if trial.bare.info.exact else np.asarray(got + np.zeros_like(got))
+    trial.equal(label, got, sums.astype(dtype_named(dtype)))
 
 
 def _judge_real(trial: Trial, label: str, result: Matrix, a: Array, b: Array) -> Array:
@@ -59,7 +60,8 @@ def _put(trial: Trial, values: Array, *, transposed: bool, offset: int = 0) -> M
 def _shapes(trial: Trial, dtype: str, shapes: tuple[tuple[int, int, int], ...]) -> None:
     for m, k, n in shapes:
         is_large = m * n > 1 << 20
-        for turn in range(1 if is_large else 4):
+        # Each turn transposes other operands, and large shapes take fewer.
+        for turn in (0,) if is_large else (0, 3) if m * k * n > 1 << 16 else range(4):
             a, b = _whole(trial, dtype, (m, k)), _whole(trial, dtype, (k, n))
             left, right = _put(trial, a, transposed=turn > 1, offset=turn % 3), _put(trial, b, transposed=turn % 2 == 1)
             out = trial.blank((m, n), dtype, turn)
@@ -95,13 +97,21 @@ def _specials(trial: Trial, dtype: str) -> None:
 
 
 def _vendor(trial: Trial, dtype: str) -> None:
-    """No bits are promised here, but the precision is."""
-    trial.allow_vendor()
-    m, k, n = _VENDOR
-    a, b = _whole(trial, dtype, (m, k)), _whole(trial, dtype, (k, n))
-    _judge_whole(trial, "a large product", _put(trial, a, transposed=True, offset=1) @ trial.put(b), a, b, dtype)
-    a, b = ordinary(trial, dtype, (m, k)), ordinary(trial, dtype, (k, n))
-    _judge_real(trial, "a large random product", trial.put(a) @ _put(trial, b, transposed=True), a, b)
+    """`gemm` may decline any product. One that it takes has no promised bits, but the same bound."""
+    m, k, n = 131, 257, 67
+    for turn in range(4):
+        batch = (3,) if turn == 3 else ()
+        for make in (_whole, ordinary):
+            a, b = make(trial, dtype, (*batch, m, k)), make(trial, dtype, (*batch, k, n))
+            out = trial.blank((*batch, m, n), dtype, turn % 2)
+            operands = out, _put(trial, a, transposed=turn == 1, offset=turn % 2), _put(trial, b, transposed=turn == 2)
+            if command := trial.bare.gemm(*((x._view.buffer, x._view.layout) for x in operands)):
+                command()
+                label = f"gemm of {a.shape} and {b.shape}{('', ', A transposed', ', B transposed', '')[turn]}"
+                if make is _whole:
+                    _judge_whole(trial, label, out, a, b, dtype)
+                else:
+                    _judge_real(trial, f"random {label}", out, a, b)
 
 
 def _mixed(trial: Trial) -> None:

@@ -9,7 +9,6 @@ import numpy as np
 
 from ..devices.checks import check_float
 from ..devices.protocol import Device
-from ..devices.registry import get_device
 from ..devices.view import View
 from ..kernels.dtypes import Array, dtype_named
 from ..kernels.layout import Layout
@@ -36,8 +35,8 @@ class Trial:
     """One run of one case. Given the same `strict` and `float64`, a case must make the same calls on any device."""
 
     def __init__(self, device: Device, name: str, *, strict: bool, float64: bool) -> None:
-        self.device = GuardedDevice(get_device(device, reproducible=True))
-        #: The device itself: no guards, and free to use a vendor's library.
+        self.device = GuardedDevice(device)
+        #: The device itself, with no guards.
         self.bare = device
         #: Whether the tight bounds apply, and subnormals must survive.
         self.strict = strict
@@ -47,10 +46,6 @@ class Trial:
         self.same_bits: bool | None = None
         #: The results whose bits are to be compared with the numpy device's.
         self.outputs: list[tuple[str, Array]] = []
-
-    def allow_vendor(self) -> None:
-        """From here on, products may go to `gemm`."""
-        self.device.inner = self.bare
 
     def put(self, array: Array, offset: int = 0, *, writable: bool = False) -> Matrix:
         """A guarded copy, `offset` elements past an aligned address. It must stay as it is, unless `writable`."""
