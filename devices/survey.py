@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable
 from functools import cache
 from operator import attrgetter
@@ -71,6 +72,9 @@ class Surveyor:
         self._native = cpu and _native_survey(cpu)
         self._room = count * _WORDS_PER_ARRAY + 256
         self._words: Any = None
+        #: The layouts of the last list of tensors and, once they have come twice, PyTorch's own check for them.
+        self._tensor_layouts: Any = None
+        self._tensor_check: Callable[..., bool] | None = None
 
     def __call__(self, arrays: list[Any]) -> Survey:
         if self._native and (type(arrays[0]) is np.ndarray or arrays[0] is None):
@@ -81,14 +85,48 @@ class Surveyor:
             if used >= 0:
                 return Survey(self._view[self._count : used].tobytes(), self._view[: self._count].tolist())
         try:
+            if self._tensor_check is not None and self._tensor_check(*arrays):
+                return Survey(self._tensor_layouts, list(map(self._tensor_layouts[0].data_ptr, arrays)))
             kinds = list(map(type, arrays))
             if kinds.count(kinds[0]) == len(kinds):
                 layout, address = _reader(arrays[0])
-                return Survey((kinds[0], list(map(layout, arrays))), list(map(address, arrays)))
+                survey = Survey((kinds[0], list(map(layout, arrays))), list(map(address, arrays)))
+                if layout is _of_tensor:
+                    self._learn(arrays, survey.layouts)
+                return survey
             pairs = [(_reader(array), array) for array in arrays]
             return Survey((kinds, [r.layout(array) for r, array in pairs]), [r.address(array) for r, array in pairs])
         except (TypeError, ValueError, RuntimeError):
             return Survey(object(), [])
+
+    def _learn(self, tensors: list[Any], layouts: Any) -> None:
+        if layouts != self._tensor_layouts:
+            self._tensor_layouts, self._tensor_check = layouts, None
+        elif self._tensor_check is None and _has_tensor_check():
+            self._tensor_check = _tensor_check(tensors)
+
+
+def _tensor_check(tensors: list[Any]) -> Callable[..., bool]:
+    """Says whether other tensors are like these in all but address, eight times faster than Python can.
+
+    It is the guard of `torch.compile`, and holds no reference to the tensors.
+    """
+    sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
+    guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
+
+
+@cache
+def _has_tensor_check() -> bool:
+    """That guard is private, so it is tried on every difference that matters."""
+    torch = sys.modules["torch"]
+    try:
+        sample = torch.empty(3, 3, dtype=torch.complex64, device="cpu")
+        others = sample.t(), sample[:2], sample.conj(), sample._neg_view(), sample.cdouble(), sample.to("meta"), None
+        check = _tensor_check([sample])
+        return check(sample.clone()) and not any(map(check, others))
+    except (AttributeError, TypeError, RuntimeError):
+        return False
 
 
 @cache

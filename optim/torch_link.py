@@ -1,0 +1,182 @@
+"""Ties a PyTorch optimizer's `param_groups` and `state` to Tercet's stepper, and notices when they have changed."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import MutableMapping, Sequence
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_, is_not
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..devices.foreign import mark_written, view_of
+from ..devices.overlap import find_overlap
+from ..devices.survey import Surveyor
+from .optimizer import Optimizer
+from .plan import Conditions
+from .result import StepResult
+from .stepper import Stepper
+from .torch_groups import SHARED, GroupReader, conditions
+from .torch_state import Entry, Groups, borrowed, completed, names_in, track
+from .tracked import Tracked
+
+_gradient = attrgetter("grad")
+_address = torch.Tensor.data_ptr
+
+
+class Link:
+    """It keeps no tensor's memory alive, so a `step` is safe only straight after `__init__` or a true `follow`."""
+
+    def __init__(self, rule: type[Optimizer], groups: Groups, state: MutableMapping[Any, Entry]) -> None:
+        self._now = conditions(groups)
+        self._groups = [(GroupReader(rule, group), list(group["params"])) for group in groups]
+        self._tensors: list[torch.Tensor] = []
+        #: The parameters for which no state is made until they get a gradient.
+        self._idle: list[torch.Tensor] = []
+        self._entries: list[Entry] = []
+        self._parameters: list[Tracked] = []
+        # By identity, so that a parameter that is listed twice is updated once.
+        members: dict[int, tuple[torch.Tensor, str | None, GroupReader]] = {}
+        for (reader, tensors), group in zip(self._groups, groups):
+            for tensor, name in zip(tensors, names_in(group)):
+                members.setdefault(id(tensor), (tensor, name, reader))
+        for position, (tensor, name, reader) in enumerate(members.values()):
+            given = state.get(tensor, {})
+            if tensor.grad is None and not (given and tensor.requires_grad):
+                self._idle.append(tensor)
+                continue
+            parameter = track(tensor, position, name, reader)
+            entry = completed(rule, parameter, tensor, reader.moments, given, copy=False)
+            parameter.steps = entry["step"]
+            for key, layout in parameter.state_layouts(reader.moments, reader.group._options).items():
+                parameter.state[key] = borrowed(entry[key], f"{key} of {parameter.label}")._replace(layout=layout)
+            self._tensors.append(tensor)
+            self._entries.append(entry)
+            self._parameters.append(parameter)
+
+        self._passes: list[tuple[Stepper, list[int]]] = []
+        for places in _passes(self._parameters, self._now):
+            self._passes.append((stepper := Stepper(rule), places))
+            stepper.add([self._parameters[at] for at in places], self._now)
+        self._has_complex = any(tensor.is_complex() for tensor in self._tensors)
+        self._survey = Surveyor(len(self._tensors))
+        self._surveyed = self._survey(self._tensors) if self._tensors else None
+        #: The memory of every `step` tensor, so that one addition counts a step for all.
+        self._counts = np.array([parameter.steps for parameter in self._parameters], np.float64)
+        self._in_doubt: tuple[StepResult, list[bool]] | None = None
+
+    def publish(self, state: MutableMapping[Any, Entry]) -> None:
+        """Put the entries into `state`. This comes after the first step, so that a refused one changes nothing."""
+        own: dict[int, set[str]] = {}
+        with torch.inference_mode(False):
+            for at, (tensor, entry, parameter) in enumerate(zip(self._tensors, self._entries, self._parameters)):
+                entry["step"] = torch.from_numpy(self._counts[at, ...])
+                live = state.setdefault(tensor, {})
+                live.clear()
+                live.update(entry)
+                own[id(tensor)] = {"step", *parameter.state}
+        self._entries = []
+        self._is_own = [name in own.get(id(key), ()) for key, entry in state.items() for name in _names(entry)]
+        self._state_seen = self._look_at(state)
+        # While a tensor's storage lives, no other tensor can turn up at its address.
+        self._freed: list[object] = []
+        storages = [state[tensor][name].untyped_storage() for tensor in self._tensors for name in own[id(tensor)]]
+        self._storages = [weakref.ref(storage, self._freed.append) for storage in storages]
+
+    def _look_at(self, state: MutableMapping[Any, Entry]) -> object:
+        try:
+            values = list(chain.from_iterable(map(dict.values, state.values())))
+        except TypeError:
+            values = [entry[name] for entry in state.values() for name in _names(entry)]
+        own = list(compress(values, self._is_own))
+        try:
+            return len(values), list(map(id, chain(state, own))), list(map(_address, own))
+        except (TypeError, RuntimeError):
+            return None
+
+    def follow(self, groups: Groups, state: MutableMapping[Any, Entry]) -> bool:
+        """Take over changed options, and say whether all else is as it was. Unless so, the link is of no more use."""
+        if self._in_doubt is not None:
+            self.settle()
+        if len(groups) != len(self._groups) or self._freed or self._counts.tobytes() != self._counted:
+            return False
+        for group, (reader, tensors) in zip(groups, self._groups):
+            listed, changed = group["params"], reader.follow(group)
+            if changed is None or len(listed) != len(tensors) or not all(map(is_, listed, tensors)):
+                return False
+            if changed and any(name in changed for name in SHARED):
+                now = conditions(groups)
+                if now.limits.need_norm != self._now.limits.need_norm:
+                    return False
+                self._now = now
+        return (
+            (not self._idle or all(map(is_, map(_gradient, self._idle), repeat(None))))
+            and self._look_at(state) == self._state_seen
+            and (not self._tensors or self._survey(self._tensors) == self._surveyed)
+        )
+
+    def step(self, grad_scale: float) -> StepResult:
+        now = self._now if grad_scale == 1.0 else self._now._replace(grad_scale=grad_scale)
+        gradients = list(map(_gradient, self._tensors))
+        if self._has_complex:
+            gradients = [gradient if gradient is None else gradient.resolve_conj() for gradient in gradients]
+        if len(self._passes) == 1:
+            result = self._passes[0][0].step(gradients, now)
+        else:
+            result = self._step_in_passes(gradients, now)
+        is_active = list(map(is_not, gradients, repeat(None)))
+        if all(is_active):
+            mark_written(self._tensors)
+            self._counts += 1.0
+        else:
+            mark_written(list(compress(self._tensors, is_active)))
+            self._counts += is_active
+        self._counted: bytes = self._counts.tobytes()
+        if now.limits.skip_nonfinite:
+            self._in_doubt = result, is_active
+        return result
+
+    def _step_in_passes(self, gradients: Sequence[Any], now: Conditions) -> StepResult:
+        # A later pass must not refuse a gradient after an earlier one has run.
+        for _, places in self._passes[1:]:
+            for parameter, gradient in ((self._parameters[at], gradients[at]) for at in places):
+                if gradient is not None:
+                    parameter.check_gradient(view_of(gradient, f"the gradient of {parameter.label}"))
+        for stepper, places in self._passes:
+            stepper.step([gradients[at] for at in places], now)
+        return StepResult(0.0 if now.limits.need_norm else None)
+
+    def settle(self) -> None:
+        """Take the last step out of the counts if it was skipped. This waits for its verdict."""
+        if self._in_doubt is not None:
+            result, is_active = self._in_doubt
+            if result.skipped:
+                counted = np.frombuffer(self._counted)
+                np.copyto(self._counts, counted - is_active, where=self._counts == counted)
+                self._counted = (counted - is_active).tobytes()
+            self._in_doubt = None
+
+
+def _names(entry: Any) -> Any:
+    """Other code may keep anything in an optimizer's state."""
+    return entry if isinstance(entry, MutableMapping) else ()
+
+
+def _passes(parameters: Sequence[Tracked], now: Conditions) -> list[list[int]]:
+    """Distinct parameters that share memory are updated one after the other, as in PyTorch."""
+    passes, rest = [], list(range(len(parameters)))
+    while rest:
+        later = []
+        while pair := find_overlap([parameters[at].view for at in rest]):
+            if now.limits.need_norm:
+                first, second = (parameters[rest[at]].label for at in pair)
+                raise ValueError(
+                    f"{first} and {second} share memory, which max_grad_norm and skip_nonfinite do not allow; "
+                    f"tie them by using one Parameter in both places"
+                )
+            later.append(rest.pop(max(pair)))
+        passes.append(rest)
+        rest = sorted(later)
+    return passes
