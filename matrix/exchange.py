@@ -40,6 +40,8 @@ def to_dlpack(view: View, stream: Any, max_version: Any, dl_device: Any, copy: b
             f"a Matrix on device {view.device} cannot be shared with DLPack device {wanted}; "
             f"use .native() for that device's own array type, or .numpy() for a copy"
         )
+    if not copy and any(stride < 0 for stride in view.layout.strides):
+        raise BufferError("the Matrix is a reversed view, on which PyTorch aborts the process; share a .copy()")
     is_relabelled = is_bfloat16(view.layout.dtype)
     if is_relabelled:
         view = view.reshaped(view.layout._replace(dtype=UINT16))

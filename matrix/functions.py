@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,11 +17,16 @@ from .operands import gather_operands
 
 def _either(operation: Builtin, items: Sequence[Any], out: Any) -> Any:
     is_traced = any(isinstance(item, Value) for item in items)
-    if not is_traced and not (is_tracing() and all(isinstance(item, int | float) for item in items)):
+    if not is_traced and not (is_tracing() and all(isinstance(item, numbers.Real) for item in items)):
         return apply(operation, items, out)
     if out is not None:
         raise TraceError(f"{operation.name} takes no out= inside a kernel; return the value")
     return operation.function(*items)
+
+
+def _check_untraced(name: str, items: Sequence[Any]) -> None:
+    if any(isinstance(item, Value) for item in items):
+        raise TraceError(f"a kernel sees one element of each argument, so call {name} outside and pass its result in")
 
 
 def add(a: Any, b: Any, *, out: Any = None) -> Any:
@@ -99,6 +105,7 @@ def tanh(x: Any, *, out: Any = None) -> Any:
 
 def softmax(x: Any, axis: Axis = -1) -> Matrix:
     """exp(x) over its sum along the axes, without overflow."""
+    _check_untraced("softmax", [x])
     view = asmatrix(x)._view
     return wrap(reductions.softmax(view, reductions.as_axes(axis, len(view.layout.shape))))
 
@@ -106,6 +113,7 @@ def softmax(x: Any, axis: Axis = -1) -> Matrix:
 def concatenate(arrays: Iterable[Any], axis: int = 0) -> Matrix:
     """A copy of the arrays, joined along an axis that they all have."""
     items = list(arrays)
+    _check_untraced("concatenate", items)
     views = gather_operands("concatenate", items) if items else []
     if not views or not all(type(view) is View for view in views):
         raise ValueError("concatenate: got no arrays or a number, expected arrays with at least one axis")
@@ -114,6 +122,7 @@ def concatenate(arrays: Iterable[Any], axis: int = 0) -> Matrix:
 
 def one_hot(labels: Any, classes: int, dtype: object = "float32") -> Matrix:
     """A last axis of length `classes`, with 1 at each label. Checking the labels waits for the device."""
+    _check_untraced("one_hot", [labels])
     view = indexing.whole_numbers(labels, None, 0, check_count(classes, "classes", 1), "labels")
     out = Matrix.empty((*view.layout.shape, classes), dtype, view.device)
     arithmetic.EQUAL([indexing.sliced(view, (..., None)), indexing.counting(view, classes)], [out._view])

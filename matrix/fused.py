@@ -13,14 +13,14 @@ from ..devices.checks import check_flag
 from ..devices.view import View
 from ..kernels.convert import convert
 from ..kernels.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, DType, arithmetic, promote
-from ..kernels.graph import TraceError, Value, labelled, tracing, unify
+from ..kernels.graph import TraceError, Value, labelled, ordered, tracing, unify
 from ..kernels.kernel import Kernel
 from ..kernels.map import Map
 from ..kernels.reduce import Reduction
 from ..kernels.trace import Trace
 from . import reductions
 from .elementwise import Definition, Operation
-from .matrix import wrap, writable
+from .matrix import wrap
 from .operands import Kind, as_scalar, broadcast_shapes, gather_operands, result_device
 
 _REDUCTIONS = ("sum", "mean", "min", "max")
@@ -51,7 +51,9 @@ class _Traced(Operation):
         """The results with their dtypes, and the dtypes of the numbers."""
         arrays = [kind for kind in kinds if not isinstance(kind, type)]
         floats = [dtype for dtype in arrays if dtype in FLOATS]
-        real = promote(*floats) if floats else FLOAT64
+        # Among integer arrays, a NumPy float is the way to ask for less than float64.
+        named = [np.dtype(kind) for kind in kinds if isinstance(kind, type) and issubclass(kind, np.generic)]
+        real = promote(*(floats or [dtype for dtype in named if dtype in FLOATS] or [FLOAT64]))
         whole = INT64 if floats or INT64 in arrays else INT32
         arguments, scalars = [], []
         for kind in kinds:
@@ -67,6 +69,8 @@ class _Traced(Operation):
             if not results or any(result is None for result in results):
                 raise TraceError(f"{self.name} returned {returned!r}, expected a value or a tuple of values")
             values = [unify(result)[0] for result in results]
+        if {node for node in ordered(values) if node.op in ("load", "scalar")} - set(ordered(arguments)):
+            raise TraceError(f"{self.name} uses a traced value kept from another call; pass it as an argument")
         return [(value, _stored_dtype(value, real)) for value in values], scalars
 
     def define(self, kinds: Sequence[Kind], outs: Sequence[DType] | None) -> Definition:
@@ -105,7 +109,7 @@ class FusedKernel:
                 raise TypeError(f"{self._operation.name}: {error}") from None
             bound.apply_defaults()
             args = bound.args
-        return gather_operands(self._operation.name, [*args, *map(writable, outs)])
+        return gather_operands(self._operation.name, args, outs)
 
     def _reduction(self, operands: Sequence[Any]) -> tuple[Reduction, list[DType]]:
         kinds = tuple(item.layout.dtype if type(item) is View else type(item) for item in operands)
@@ -115,7 +119,12 @@ class FusedKernel:
                 raise TraceError(f"{self._operation.name} returned a tuple, expected one value to reduce")
             widen = {"sum": reductions.summed_dtype, "mean": reductions.averaged_dtype}.get(str(self._reduce))
             dtype = widen(results[0][1]) if widen else results[0][1]
-            element = lambda trace: self._operation.trace(trace, kinds)[0][0][0]  # noqa: E731
+
+            def element(trace: Trace) -> Value:
+                value = self._operation.trace(trace, kinds)[0][0][0]
+                # Wrapping does not keep order, so 8-bit values wrap before they are compared.
+                return value if widen or value.is_float else convert(value, dtype)
+
             self._reductions[kinds] = reductions.combining(str(self._reduce), element, dtype), scalars
         return self._reductions[kinds]
 
@@ -133,10 +142,8 @@ class FusedKernel:
             return results if self._operation.is_tuple else results[0]
         outs = list(out) if isinstance(out, tuple | list) else [out]
         operands = self._operands(args, kwargs, outs)
-        inputs = operands[: len(operands) - len(outs)]
-        if not any(type(item) is View for item in inputs):
-            raise TypeError(f"{self._operation.name}: got only numbers, expected at least one Matrix")
-        self._operation(inputs, operands[len(inputs) :])
+        inputs = len(operands) - len(outs)
+        self._operation(operands[:inputs], tuple(operands[inputs:]))
         return tuple(outs) if self._operation.is_tuple else outs[0]
 
     def _call_reduced(self, args: Sequence[Any], axis: Any, keepdims: Any, kwargs: dict[str, Any]) -> Any:

@@ -12,13 +12,13 @@ from ..devices.checks import check_flag, check_same_device, check_shape, check_w
 from ..devices.foreign import is_device_array, view_of
 from ..devices.protocol import Device
 from ..devices.registry import get_device
-from ..devices.view import View, allocate, as_host_array, copy, dense_copy, download, fill, from_host
-from ..kernels.dtypes import FLOATS, Array, DType, as_dtype
+from ..devices.view import View, allocate, as_host_array, dense_copy, download, fill, from_host
+from ..kernels.dtypes import FLOATS, INTEGERS, SUPPORTED, Array, DType, as_dtype
 from ..kernels.layout import Layout, Shape
 from . import arithmetic, exchange, indexing, products, reductions, sampling, transfer
 from .display import describe
 from .elementwise import Operation
-from .operands import NUMBERS, check_dtype, gather_operands, safe_from
+from .operands import NUMBERS, check_dtype, gather_operands
 from .reductions import Stats, as_axes
 from .values import as_shape, host_values
 
@@ -31,16 +31,9 @@ def apply(operation: Operation, items: Sequence[Any], out: Any = None) -> Any:
     """One result of an elementwise operation, in `out` if that is given."""
     if out is None:
         return wrap(operation(gather_operands(operation.name, items))[0])
-    *operands, target = gather_operands(operation.name, [*items, writable(out)])
-    if not any(type(operand) is View for operand in operands):
-        raise TypeError(f"{operation.name}: got only numbers, expected at least one Matrix")
+    *operands, target = gather_operands(operation.name, items, [out])
     operation(operands, [target])
     return out
-
-
-def writable(out: Any) -> Any:
-    """`out`, in a form that cannot be mistaken for a number."""
-    return out if isinstance(out, Matrix) else wrap(view_of(out, "out"))
 
 
 def _binary(operation: Operation, *, reflected: bool = False) -> Callable[[Matrix, Any], Matrix]:
@@ -61,7 +54,18 @@ def _binary(operation: Operation, *, reflected: bool = False) -> Callable[[Matri
 
 def _operator(operation: Operation) -> tuple[Callable[[Matrix, Any], Matrix], ...]:
     """An operator's plain, reflected and in-place methods."""
-    return _binary(operation), _binary(operation, reflected=True), lambda a, b: apply(operation, (a, b), a)
+
+    def in_place(self: Matrix, other: Any) -> Matrix:
+        view = self._view
+        if isinstance(other, Matrix) and other._view[0] is view[0]:
+            operation((view, other._view), (view,))
+        elif type(other) in NUMBERS:
+            operation((view, other), (view,))
+        else:
+            apply(operation, (self, other), self)
+        return self
+
+    return _binary(operation), _binary(operation, reflected=True), in_place
 
 
 class Matrix:
@@ -72,28 +76,25 @@ class Matrix:
 
     __slots__ = ("__weakref__", "_view")
     _view: View
+    _DTYPES = SUPPORTED
 
     def __init__(self, data: Any, dtype: object = None, device: DeviceName = None) -> None:
-        wanted = None if dtype is None else as_dtype(dtype)
-        if is_device_array(data):
-            source = view_of(data, "data")
+        wanted = None if dtype is None else as_dtype(dtype, self._DTYPES)
+        if not is_device_array(data):
+            self._view = transfer.from_values(get_device(device), data, wanted)
+            return
+        target = None if device is None else get_device(device)
+        source = view_of(data, "data", target)
+        if target is None:
+            # Another library's host memory belongs to no device in particular.
             is_placed = isinstance(data, Matrix) or source.device.info.memory != "host"
-            target = source.device if device is None and is_placed else get_device(device)
-            if target.info is source.device.info and (isinstance(data, Matrix) or source.layout.dtype in FLOATS):
-                check_dtype(target, source.layout.dtype if wanted is None else wanted, "dtype")
-                self._view = dense_copy(source._replace(device=target), wanted)
-                return
-            data = download(source)
-        else:
-            target = get_device(device)
-        values = host_values(data, wanted, "data")
-        check_dtype(target, values.dtype, "data")
-        self._view = from_host(target, values)
+            target = source.device if is_placed else get_device()
+        self._view = transfer.from_view(target, source, wanted)
 
     @classmethod
     def empty(cls: type[Self], shape: Any, dtype: object = "float32", device: DeviceName = None) -> Self:
         """Uninitialised memory."""
-        target, layout = get_device(device), Layout.dense(as_dtype(dtype), as_shape(shape))
+        target, layout = get_device(device), Layout.dense(as_dtype(dtype, cls._DTYPES), as_shape(shape))
         check_dtype(target, layout.dtype, "dtype")
         result = _new(cls)
         result._view = allocate(target, layout)
@@ -203,20 +204,11 @@ class Matrix:
         With `more`, a stream may go on after them. If this raises, nothing has changed.
         """
         check_writeable(self._view, "the Matrix")
-        if is_device_array(source):
-            view = view_of(source, "source", self.device)
-            if view.device.info is self.device.info and view.layout.shape == self.shape and isinstance(source, Matrix):
-                self[...] = source
-                return
-            source = download(view)
         transfer.copy_from(self._view, source, check_flag(more, "more"))
 
     def copy_to(self, target: Any) -> None:
         """Copy all values into a list, an array or a buffer of exactly their length, or to a binary stream."""
-        if is_device_array(target):
-            asmatrix(target).copy_from(self)
-        else:
-            transfer.copy_to(self._view, target)
+        transfer.copy_to(self._view, target)
 
     # Views
 
@@ -241,8 +233,13 @@ class Matrix:
         return wrap(indexing.broadcast_to(self._view, as_shape(shape), "broadcast_to")._replace(writeable=False))
 
     def __getitem__(self, index: Any) -> Matrix:
-        """A view for integers, slices, None and `...`; a copy of the rows that an array or list of integers names."""
-        return wrap((indexing.take_rows if indexing.is_row_index(index) else indexing.sliced)(self._view, index))
+        """A view for integers, slices, None and `...`. A single element, or rows named by an array, are copied."""
+        if indexing.is_row_index(index):
+            return wrap(indexing.take_rows(self._view, index))
+        view = indexing.sliced(self._view, index)
+        # NumPy gives a scalar here, which later writes to the array leave alone.
+        is_element = not view.layout.shape and ... not in (index if isinstance(index, tuple) else (index,))
+        return wrap(dense_copy(view) if is_element else view)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         target = indexing.sliced(self._view, index)
@@ -259,9 +256,7 @@ class Matrix:
             source = from_host(self.device, values)
         while len(source.layout.shape) > len(target.layout.shape) and source.layout.shape[0] == 1:
             source = indexing.sliced(source, 0)
-        # `m[i] += x` ends by assigning the view to itself.
-        if source[1:3] != target[1:3] or source.buffer.handle is not target.buffer.handle:
-            copy(target, indexing.broadcast_to(safe_from(source, [target]), target.layout.shape, "value"))
+        transfer.assign(target, source)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -323,7 +318,7 @@ class Matrix:
         result = wrap(reductions.reduce(reduction, [self._view], axes, check_flag(keepdims, "keepdims"))[0])
         if out is None:
             return result
-        check_shape(writable(out)._view, "out", result.shape)
+        check_shape(view_of(out, "out", self.device), "out", result.shape)
         return apply(arithmetic.POSITIVE, [result], out)  # type: ignore[no-any-return]
 
     def sum(self, axis: Axis = None, dtype: object = None, out: Any = None, keepdims: bool = False) -> Matrix:
@@ -377,9 +372,9 @@ class Matrix:
             if ufunc.__name__ in arithmetic.UFUNCS:
                 return apply(arithmetic.UFUNCS[ufunc.__name__], inputs, out[0])
         # The rest is NumPy's own work, which it can do only where it shares the memory.
-        if out[0] is not None:
-            options["out"] = tuple(np.asarray(item) if isinstance(item, Matrix) else item for item in out)
-        return getattr(ufunc, method)(*(np.asarray(x) if isinstance(x, Matrix) else x for x in inputs), **options)
+        if any(item is not None for item in out):
+            options["out"] = tuple(map(_shared, out))
+        return getattr(ufunc, method)(*map(_shared, inputs), **{key: _shared(item) for key, item in options.items()})
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
@@ -400,6 +395,11 @@ class Matrix:
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype not in INTEGERS:
+            raise TypeError(f"got a {self.dtype} Matrix of shape {self.shape} as an index, expected one integer")
+        return int(self)
 
     def __float__(self) -> float:
         return float(self.item())
@@ -424,6 +424,7 @@ class Parameter(Matrix):
 
     __slots__ = ("_grad",)
     __hash__ = object.__hash__  # type: ignore[assignment]
+    _DTYPES = FLOATS
 
     def __init__(self, data: Any, dtype: object = None, device: DeviceName = None) -> None:
         super().__init__(data, dtype, device)
@@ -464,8 +465,15 @@ def wrap(view: View) -> Matrix:
     return matrix
 
 
+def _shared(item: Any) -> Any:
+    return np.asarray(item) if isinstance(item, Matrix) else item
+
+
 def asmatrix(array: Any) -> Matrix:
-    """A Matrix that shares the memory of another library's array, and keeps it alive. It never copies."""
+    """A Matrix that shares the memory of another library's array, and keeps it alive. It never copies.
+
+    PyTorch's autograd does not see writes through it, and a tensor must not be resized while it is shared.
+    """
     if isinstance(array, Matrix):
         return array
     view = view_of(array, "array")
@@ -475,8 +483,8 @@ def asmatrix(array: Any) -> Matrix:
 
 def matmul(a: Any, b: Any, *, out: Any = None) -> Matrix:
     """`a @ b`, with NumPy's rules for vectors and batches. No operand is copied."""
-    views = gather_operands("matmul", [a, b] if out is None else [a, b, writable(out)])
+    views = gather_operands("matmul", [a, b], [] if out is None else [out])
     if not all(type(view) is View for view in views):
         raise ValueError("matmul: got a number, expected operands with at least one axis; use * to scale")
     result = products.matmul(*views)
-    return wrap(result) if out is None else out  # type: ignore[no-any-return]
+    return wrap(result) if out is None else out

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..devices.checks import check_same_device, check_writeable
-from ..devices.foreign import view_of
+from ..devices.foreign import is_instance, mark_written, view_of
 from ..devices.overlap import overlaps, same_elements
 from ..devices.protocol import Device
 from ..devices.registry import is_reproducible_twin
@@ -29,28 +29,42 @@ def check_dtype(device: Device, dtype: DType, argument: str) -> None:
         raise no_float64(device, argument)
 
 
-def gather_operands(name: str, items: Sequence[Any]) -> list[Any]:
-    """Each item as a `View` or a number. All views are on one device, which the first Matrix among them sets."""
-    near = next((item._view.device for item in items if hasattr(item, "_view")), None)
+def gather_operands(name: str, items: Sequence[Any], outs: Sequence[Any] = ()) -> list[Any]:
+    """Each item as a `View` or a number, and then each output as a `View`.
+
+    All views are on one device, which the first Matrix among them sets.
+    """
+    owned = (getattr(item, "_view", None) for item in (*items, *outs))
+    near = next((view.device for view in owned if type(view) is View), None)
     operands: list[Any] = []
     first: tuple[View, str] | None = None
     for position, item in enumerate(items, 1):
         label = f"operand {position} of {name}"
-        if isinstance(item, np.ndarray) and item.ndim == 0:
+        if type(item) is np.ndarray and item.ndim == 0:
             item = item[()]
         if isinstance(item, np.generic):
             as_dtype(item.dtype, argument=label)
+        elif isinstance(item, numbers.Integral):
+            item = item if isinstance(item, bool) else int(item)
         elif isinstance(item, numbers.Real):
-            item = item if type(item) in NUMBERS else int(item) if isinstance(item, numbers.Integral) else float(item)
+            item = float(item)
         else:
-            item = view_of(item, label, near)
-            as_dtype(item.layout.dtype, argument=label)
+            item = _array(item, label, near, first)
             first = first or (item, label)
-            check_same_device(item, label, *first)
         operands.append(item)
     if first is None:
         raise TypeError(f"{name}: got only numbers, expected at least one Matrix")
+    operands += [_array(out, f"the output of {name}", near, first) for out in outs]
+    mark_written([out for out in outs if is_instance(out, "torch", "Tensor")])
     return operands
+
+
+def _array(item: Any, label: str, near: Device | None, first: tuple[View, str] | None) -> View:
+    view = view_of(item, label, near)
+    as_dtype(view.layout.dtype, argument=label)
+    if first is not None:
+        check_same_device(view, label, *first)
+    return view
 
 
 def result_device(views: Sequence[View]) -> Device:

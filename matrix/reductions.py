@@ -72,6 +72,23 @@ def reduce(
     for slot, _ in reduction.only.outputs:
         check_dtype(device, slot.dtype, "this reduction")
     outputs = [allocate(device, Layout.dense(slot.dtype, kept)) for slot, _ in reduction.only.outputs]
+    _run(reduction, inputs, axes, outputs, scalars)
+    return outputs
+
+
+def _to_numbers(reduction: Reduction, view: View) -> list[Any]:
+    """Reduce all elements. Each read waits for the device, so the results share a buffer: a 64-bit word each."""
+    dtypes = [slot.dtype for slot, _ in reduction.only.outputs]
+    words = allocate(view.device, Layout.dense(INT64, (len(dtypes),)))
+    outputs = [words.reshaped(Layout.dense(dtype, ()), 8 * place) for place, dtype in enumerate(dtypes)]
+    _run(reduction, [view], tuple(range(len(view.layout.shape))), outputs, ())
+    return [word.view(dtype)[0].item() for word, dtype in zip(download(words)[:, None], dtypes)]
+
+
+def _run(
+    reduction: Reduction, inputs: Sequence[View], axes: Shape, outputs: list[View], scalars: Sequence[Any]
+) -> None:
+    device = inputs[0].device
     length, partial_layouts, parts = _plan(reduction, tuple(view.layout for view in inputs), axes, device.info.schedule)
     partials = [allocate(device, layout) for layout in partial_layouts]
     if partials:
@@ -83,7 +100,6 @@ def reduce(
         passes = [([*inputs, *outputs], reduction.only.pack([*scalars, length]))]
     for (kernel, launch, _), (arrays, packed) in zip(parts, passes):
         device.bind(program(device, kernel), launch, [view.buffer for view in arrays], packed)()
-    return outputs
 
 
 def check_not_empty(name: str, shape: Shape, axes: Shape) -> None:
@@ -181,8 +197,7 @@ def stats(view: View) -> Stats:
     if size == 0:
         return Stats(math.nan, math.nan, math.nan, 0.0, 0.0)
     real = arithmetic(dtype) if dtype in FLOATS else FLOAT64 if view.device.info.float64 else FLOAT32
-    outputs = reduce(_stats(dtype, real), [view], tuple(range(len(view.layout.shape))))
-    low, high, total, l1, root, factor = (download(output).item() for output in outputs)
+    low, high, total, l1, root, factor = _to_numbers(_stats(dtype, real), view)
     return Stats(low, high, total / size, l1, root * factor)
 
 
@@ -225,5 +240,5 @@ def _limits(stored: DType) -> Reduction:
 
 def limits(view: View) -> tuple[int, int]:
     """The least and the greatest of some integers."""
-    low, high = reduce(_limits(view.layout.dtype), [view], tuple(range(len(view.layout.shape))))
-    return download(low).item(), download(high).item()
+    low, high = _to_numbers(_limits(view.layout.dtype), view)
+    return low, high

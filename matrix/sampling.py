@@ -12,9 +12,9 @@ import numpy as np
 from ..devices.checks import check_count, check_number
 from ..devices.view import View, run_map
 from ..kernels import random
-from ..kernels.convert import convert
-from ..kernels.dtypes import FLOAT64, INT64, DType, arithmetic
-from ..kernels.graph import where
+from ..kernels.convert import to_half, widen
+from ..kernels.dtypes import FLOAT64, HALVES, INT64, DType, arithmetic
+from ..kernels.graph import Value, where
 from ..kernels.map import Map
 from ..kernels.trace import Trace
 from .operands import as_scalar
@@ -28,11 +28,18 @@ def _sampler(dtype: DType, is_normal: bool) -> Map:
         value = first + second * random.standard_normal(key, trace.counter, real)
     else:
         unit = random.unit_interval(random.threefry(key, trace.counter), real, 53 if real == FLOAT64 else 24)
-        value = convert(first + (second - first) * unit, dtype)
+        value = first + (second - first) * unit
+        value = _rounded_down(value, dtype) if dtype in HALVES else value
         # Rounding may reach the upper end, which is excluded.
         value = where(value < second, value, first)
     trace.stream(dtype).store(value)
     return Map(trace)
+
+
+def _rounded_down(value: Value, half: DType) -> Value:
+    """Rounding to nearest would take one bfloat16 value in 512 to the upper end of [0, 1)."""
+    bits = to_half(value, half)
+    return widen(where(widen(bits, half) > value, where(value < 0, bits + 1, bits - 1), bits), half)
 
 
 def _key(seed: Any, is_normal: bool) -> int:

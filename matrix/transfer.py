@@ -1,18 +1,60 @@
-"""Copies between a view and the host's sequences, buffers and binary streams. Bytes are in C order, little-endian."""
+"""Copies to and from other arrays, sequences, buffers and binary streams. Bytes are in C order, little-endian."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import MutableSequence
 from typing import Any
 
 import numpy as np
 
-from ..devices.view import View, download, upload
-from ..kernels.dtypes import BOOL, Array
-from .values import convert_on_host, host_values
+from ..devices.checks import check_writeable
+from ..devices.foreign import is_device_array, is_instance, mark_written, view_of
+from ..devices.overlap import same_elements
+from ..devices.protocol import Device
+from ..devices.view import View, copy, dense_copy, download, from_host, upload
+from ..kernels.dtypes import BOOL, Array, DType, as_dtype
+from . import indexing
+from .operands import check_dtype, safe_from
+from .values import check_real, convert_on_host, host_values
 
 _PIECE = 1 << 24
+
+
+def from_values(device: Device, data: Any, dtype: DType | None) -> View:
+    values = host_values(data, dtype, "data")
+    check_dtype(device, values.dtype, "data" if dtype is None else "dtype")
+    return from_host(device, values)
+
+
+def from_view(device: Device, source: View, dtype: DType | None) -> View:
+    """A dense copy. It passes through the host only on its way to another device."""
+    _check_readable(source, "data", is_converted=dtype is not None)
+    if device.info is not source.device.info:
+        return from_values(device, download(source), dtype)
+    check_dtype(device, source.layout.dtype if dtype is None else dtype, "data" if dtype is None else "dtype")
+    return dense_copy(source._replace(device=device), dtype)
+
+
+def _check_readable(source: View, argument: str, *, is_converted: bool) -> None:
+    """Kernels can convert from integers of any width."""
+    if not (is_converted and source.layout.dtype.kind in "iu"):
+        as_dtype(source.layout.dtype, argument=argument)
+
+
+def assign(target: View, source: View) -> None:
+    """Broadcast, convert and copy within one device. The two may overlap."""
+    is_alike = source.buffer.handle is target.buffer.handle and source.layout.dtype == target.layout.dtype
+    # `m[i] += x` ends by assigning the view to itself.
+    if not (is_alike and same_elements(source, target)):
+        copy(target, indexing.broadcast_to(safe_from(source, [target]), target.layout.shape, "value"))
+
+
+def _pour(target: View, source: View) -> None:
+    """Between views of one size, on any devices."""
+    if target.device.info is source.device.info:
+        assign(target, indexing.reshape(source, target.layout.shape))
+    else:
+        upload(target, convert_on_host(download(source), target.layout.dtype).reshape(target.layout.shape))
 
 
 def _raw_bytes(candidate: object) -> memoryview | None:
@@ -23,7 +65,7 @@ def _raw_bytes(candidate: object) -> memoryview | None:
         memory = memoryview(candidate)  # type: ignore[arg-type]
     except TypeError:
         return None
-    return memory if memory.format in ("B", "c") else None
+    return memory if memory.format in ("B", "c", "<c") else None
 
 
 def _wrong_length(argument: str, came: object, view: View) -> ValueError:
@@ -59,6 +101,12 @@ def _read(stream: Any, view: View, more: bool) -> Array:
 
 def copy_from(view: View, source: Any, more: bool) -> None:
     dtype, shape, _ = view.layout
+    if is_device_array(source):
+        other = view_of(source, "source", view.device)
+        _check_readable(other, "source", is_converted=True)
+        _check_fit(other.layout.shape, view, "source")
+        _pour(view, other)
+        return
     if (memory := _raw_bytes(source)) is not None:
         if memory.nbytes != view.layout.nbytes:
             raise _wrong_length("source", f"{memory.nbytes:,}", view)
@@ -74,8 +122,15 @@ def copy_from(view: View, source: Any, more: bool) -> None:
 
 
 def copy_to(view: View, target: Any) -> None:
-    if (memory := _raw_bytes(target)) is not None:
-        if memory.readonly or not memory.contiguous:
+    if is_device_array(target):
+        other = view_of(target, "target", view.device)
+        as_dtype(other.layout.dtype, argument="target")
+        check_writeable(other, "target")
+        _check_fit(other.layout.shape, view, "target")
+        _pour(other, view)
+        mark_written([target] if is_instance(target, "torch", "Tensor") else [])
+    elif (memory := _raw_bytes(target)) is not None:
+        if memory.readonly or not memory.c_contiguous:
             raise ValueError(f"target: got a read-only or strided {type(target).__name__}, expected one to write to")
         if memory.nbytes != view.layout.nbytes:
             raise _wrong_length("target", f"{memory.nbytes:,}", view)
@@ -92,11 +147,19 @@ def copy_to(view: View, target: Any) -> None:
     elif isinstance(target, list):
         _check_fit((len(target),), view, "target")
         target[:] = download(view).reshape(-1).tolist()
-    elif isinstance(target, np.ndarray | MutableSequence | memoryview):
-        array = target if isinstance(target, np.ndarray) else np.asarray(memoryview(target))  # type: ignore[arg-type]
+    else:
+        array = target if isinstance(target, np.ndarray) else _typed_buffer(target)
+        check_real(array.dtype, "target")
         _check_fit(array.shape, view, "target")
         if not array.flags.writeable:
             raise ValueError("target: got a read-only array, expected one to write to")
         array[...] = convert_on_host(download(view), array.dtype).reshape(array.shape)
-    else:
-        raise TypeError(f"target: got {type(target).__name__}, expected a list, an array, a buffer or a binary stream")
+
+
+def _typed_buffer(target: Any) -> Array:
+    try:
+        return np.asarray(memoryview(target))
+    except TypeError:
+        raise TypeError(
+            f"target: got {type(target).__name__}, expected a list, an array, a buffer or a binary stream"
+        ) from None

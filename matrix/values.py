@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..devices.foreign import is_instance
 from ..devices.registry import open_device
 from ..devices.view import dense_copy, download, from_host
 from ..kernels.dtypes import FLOAT32, FLOAT64, SUPPORTED, Array, DType, is_bfloat16
@@ -26,18 +27,21 @@ def as_shape(shape: Any, argument: str = "shape", *, lowest: int = 0) -> Shape:
     return tuple(map(int, lengths))
 
 
+def check_real(dtype: DType, argument: str, came: str = "") -> None:
+    if dtype.kind not in "biuf" and not is_bfloat16(dtype):
+        raise TypeError(f"{argument}: got {came or f'dtype {dtype}'}, expected real numbers")
+
+
 def host_values(data: Any, dtype: DType | None, argument: str) -> Array:
     """An array in a supported dtype. Python integers must fit in `dtype`; arrays convert as in `astype`."""
-    if isinstance(data, np.ndarray) and type(data).__name__ == "MaskedArray":
+    if is_instance(data, "numpy.ma", "MaskedArray"):
         raise TypeError(f"{argument}: got a masked array, whose mask would be ignored; expected a plain one")
     try:
         array = np.asarray(data)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{argument}: cannot be read as an array of numbers: {error}") from None
     as_shape(array.shape, argument)
-    if array.dtype.kind not in "biuf" and not is_bfloat16(array.dtype):
-        came = f"dtype {array.dtype}" if isinstance(data, np.ndarray) else type(data).__name__
-        raise TypeError(f"{argument}: got {came}, expected real numbers")
+    check_real(array.dtype, argument, "" if isinstance(data, np.ndarray) else type(data).__name__)
     array = array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
     if dtype is None and array.dtype not in SUPPORTED:
         raise TypeError(f"{argument}: got dtype {array.dtype}, expected one of {SUPPORTED}; pass dtype= to convert it")
@@ -57,4 +61,5 @@ def convert_on_host(array: Array, dtype: DType) -> Array:
         if not (is_float and dtype.kind in "iu") and not (is_bfloat16(dtype) and array.dtype.itemsize > 4):
             return array.astype(dtype)
         source = array if array.dtype in SUPPORTED else array.astype(FLOAT64 if is_float else FLOAT32)
-    return download(dense_copy(from_host(open_device("numpy"), source), dtype))
+    native = dtype if dtype.isnative else dtype.newbyteorder("=")
+    return download(dense_copy(from_host(open_device("numpy"), source), native)).astype(dtype, copy=False)
