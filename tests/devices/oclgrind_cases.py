@@ -12,6 +12,7 @@ import tercet
 from tercet import Matrix
 from tercet.devices.opencl import OpenCLDevice
 from tercet.kernels.map import CHUNK
+from tercet.kernels.reduce import CHUNK as REDUCE_CHUNK
 from tercet.optim import Adam
 from tests.arrays import assert_same_bits, gradients, normal, train, window
 
@@ -61,6 +62,20 @@ def sixteen_bit(device):
 def int8_state(device):
     """Its barriers are passed twice by one group, the second time with most work-items past the end."""
     return [train(device, normal(0, 1024 + 259), gradients(2, 1024 + 259), state_dtype="int8")]
+
+
+@case
+def reductions(device):
+    """Along and across rows, with more rows than a group has teams; and one row in two passes."""
+    x, long = Matrix(normal(0, (11, 133)), device=device), Matrix(normal(1, REDUCE_CHUNK + 5), device=device)
+    return [result.numpy() for result in (x.sum(1), x.argmax(0), x[:, ::-2].norm(axis=1), long.sum())]
+
+
+@case
+def products(device):
+    """Ragged tiles and several steps of k, with operands that lie along k, across it and neither way."""
+    a, b = Matrix(normal(0, (67, 37)), device=device), Matrix(normal(1, (37, 9)), device=device)
+    return [result.numpy() for result in (a @ b, b.T @ a[:5].T, a[:3, ::-2] @ b[::2, ::2])]
 
 
 class _Sabotaged(OpenCLDevice):

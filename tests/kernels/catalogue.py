@@ -12,6 +12,7 @@ from typing import NamedTuple
 import ml_dtypes  # noqa: F401 (it teaches NumPy the name "bfloat16")
 import numpy as np
 
+import tercet
 from tercet import Matrix
 from tercet.optim import Adam
 
@@ -67,6 +68,20 @@ def casts(device, *chain):
     return results
 
 
+def stats(device):
+    return [np.array(Matrix(values(3 * SIZE, "float32"), device=device).stats())]
+
+
+def sampling(device):
+    uniform = Matrix.uniform(SIZE, -1, 2, seed=1, dtype="bfloat16", device=device)
+    return [uniform.numpy(), Matrix.normal(SIZE, seed=2, device=device).numpy()]
+
+
+@tercet.kernel
+def elementary(x, y):
+    return tercet.exp(x) + tercet.tanh(y) * tercet.log(abs(x)) + abs(y) ** x
+
+
 WORKLOADS = {
     "adam-float32": Workload(adam),
     "adam-float64": Workload(partial(adam, dtype="float64"), float64=True),
@@ -85,6 +100,11 @@ WORKLOADS = {
     "sum": Workload(computes(Matrix.sum, 5 * SIZE), barriers=True),
     "norm-of-columns": Workload(computes(lambda x: x.norm(axis=0), (300, 21)), barriers=True),
     "argmax-of-rows": Workload(computes(lambda x: x.argmax(axis=1), (21, 300), dtype="float16"), barriers=True),
+    "softmax": Workload(computes(tercet.softmax, (21, 300)), barriers=True),
+    "stats": Workload(stats, barriers=True),
+    "sampling": Workload(sampling),
+    "gather": Workload(computes(lambda x: x[np.arange(-70, 70) * 3 % 140 - 70], (70, 75))),
+    "elementary-functions": Workload(computes(elementary, SIZE, SIZE)),
     "product": Workload(computes(lambda a, b: a @ b.T, (70, 300), (67, 300)), barriers=True),
     "product-large-tile": Workload(computes(lambda a, b: a @ b, (1030, 18), (18, 1027)), barriers=True),
     "product-float64": Workload(
