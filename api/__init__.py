@@ -3,6 +3,7 @@
 from . import optim
 from .devices import Device, DeviceError
 from .devices.registry import get_device, get_num_threads, list_devices, set_num_threads
+from .formats.calls import load, read_weights, save
 from .matrix.functions import abs as abs
 from .matrix.functions import (
     add,
@@ -43,6 +44,7 @@ __all__ = [
     "get_num_threads",
     "kernel",
     "list_devices",
+    "load",
     "log",
     "matmul",
     "maximum",
@@ -51,6 +53,8 @@ __all__ = [
     "one_hot",
     "optim",
     "power",
+    "read_weights",
+    "save",
     "set_num_threads",
     "softmax",
     "sqrt",

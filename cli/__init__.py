@@ -13,9 +13,9 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..devices import DeviceError
-from . import conformance, demo, devices
+from . import conformance, convert, demo, devices, inspect
 
-_COMMANDS = (devices, demo, conformance)
+_COMMANDS = (devices, demo, conformance, inspect, convert)
 _USER_ERRORS = (DeviceError, MemoryError, OSError, ValueError)
 # What a shell reports for SIGINT and SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

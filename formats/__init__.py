@@ -1,0 +1,1 @@
+"""Checkpoints and weight files. Each format reads into, and writes from, a `Contents`."""

@@ -1,0 +1,59 @@
+"""The public calls. They import the formats when first used, which keeps `import tercet` quick."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import IO, Any, Literal, TypeAlias
+
+from ..kernels.dtypes import Array
+
+File: TypeAlias = str | os.PathLike[str] | IO[bytes]
+
+
+def save(
+    file: File,
+    model: Any = None,
+    optimizer: Any = None,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    format: Literal["safetensors", "npz", "gocunets"] | None = None,
+) -> None:
+    """Write a checkpoint to a path, atomically, or to a binary stream.
+
+    `model` is a dict of arrays by name, a list of them, or an object whose `state_dict()` gives one. `metadata` is
+    plain data. A path that ends in .npz or .json is written in that format, unless `format` says otherwise.
+    """
+    from . import files, models, plain
+    from .contents import OPTIMIZER, Contents
+    from .tensor import of_view
+
+    if model is None and optimizer is None:
+        raise TypeError("save: got neither a model nor an optimizer, expected at least one")
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError(f"metadata: got {type(metadata).__name__}, expected a dict")
+    views = {} if model is None else models.views_of(models.arrays_of(model))
+    if model is not None and not views:
+        raise ValueError("model: got no arrays, expected at least one")
+    sections = {} if optimizer is None else {OPTIMIZER: models.state_of(optimizer)}
+    weights = {name: of_view(view) for name, view in views.items()}
+    files.write(file, Contents(weights, plain.simplified(metadata or {}, ("metadata",)), sections), format)
+
+
+def load(file: File, model: Any = None, optimizer: Any = None) -> dict[str, Any]:
+    """Verify a file, copy it into the model and the optimizer in place, and return its metadata.
+
+    Either may be left out. Names, shapes and dtypes must match; a file that is refused changes nothing.
+    """
+    from .restore import restore
+
+    return restore(file, model, optimizer)
+
+
+def read_weights(file: File) -> dict[str, Array]:
+    """A file's weights as new NumPy arrays, by name, with channels where PyTorch has them."""
+    from . import files, layouts
+
+    with files.opened(file) as contents:
+        contents.verify()
+        return {name: layouts.standard(tensor).numpy() for name, tensor in contents.weights.items()}

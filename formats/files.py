@@ -1,0 +1,77 @@
+"""Opening a file by its content, and writing one in a chosen format."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from . import atomic, checkpoint, gocunets, npz
+from .contents import Contents
+from .refusal import Refusal, listed, naming
+from .source import source_of
+from .streams import Sink, is_path, label_of, os_errors_naming
+
+_FORMATS = {"safetensors": checkpoint, "npz": npz, "gocunets": gocunets}
+_SUFFIXES = {".safetensors": "safetensors", ".npz": "npz", ".json": "gocunets"}
+_MISTAKEN = {
+    b"\x93NUMPY": "a single .npy array; give it a name with numpy.savez",
+    b"\x1f\x8b": "gzipped; unpack it, or pass gzip.open(path)",
+    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with git lfs pull",
+    b"\x89HDF": "an HDF5 file",
+    b"GGUF": "a GGUF file",
+    b"<": "a web page or other markup, perhaps from a failed download",
+}
+
+
+def _detect(head: bytes) -> str:
+    # This comes first, because the length with which safetensors starts can look like anything.
+    if re.match(rb"....\0\0\0\0\s*\{", head, re.DOTALL):
+        return "safetensors"
+    if head.startswith((b"PK\3\4", b"PK\5\6")):
+        return "npz"
+    if len(head) >= 9 and re.match(r"\s*([\[{]|$)", gocunets.text_of(head)):
+        return "gocunets"
+    if head[8:9] == b"{":
+        return "safetensors"
+    if len(head) < 9:
+        raise Refusal(f"it is truncated: got {len(head)} bytes, too few for any weight file" if head else "it is empty")
+    if re.match(b"\x80[\2-\5]", head):
+        raise Refusal(npz.PICKLE)
+    known = (f"it is {what}" for start, what in _MISTAKEN.items() if head.startswith(start))
+    raise Refusal(f"expected safetensors, .npz or gocunets JSON, but {next(known, f'it starts with {head[:12]!r}')}")
+
+
+@contextmanager
+def opened(file: Any) -> Iterator[Contents]:
+    """What a path or a stream holds. Its tensors can be read within the block, which should call `verify` first."""
+    label = label_of(file, "read")
+    with naming(label), source_of(file, label, _detect) as (source, name):
+        yield replace(_FORMATS[name].read(source), verify=source.verify)
+
+
+def format_by_suffix(file: Any) -> str | None:
+    return _SUFFIXES.get(os.path.splitext(os.fsdecode(file))[1].lower()) if is_path(file) else None
+
+
+def write(file: Any, contents: Contents, format: str | None = None) -> None:
+    """A path is replaced atomically. Without a format or a known suffix, this writes a checkpoint."""
+    label = label_of(file, "write")
+    if format not in (None, *_FORMATS):
+        raise ValueError(f"format: got {format!r}, expected one of {', '.join(map(repr, _FORMATS))}")
+    writer = _FORMATS[format or format_by_suffix(file) or "safetensors"].write
+    with naming(label):
+        if wrong := [name for name in contents.weights if re.search("[\ud800-\udfff]", name)]:
+            raise Refusal(f"got the names {listed(wrong)}, expected valid Unicode")
+        if not is_path(file):
+            writer(sink := Sink(file), contents)
+            sink.flush()
+        elif atomic.is_special(path := os.fsdecode(file)):
+            with os_errors_naming(path), open(path, "wb") as stream:
+                writer(Sink(stream), contents)
+        else:
+            with atomic.replacing(path) as out:
+                writer(out, contents)

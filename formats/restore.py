@@ -1,0 +1,104 @@
+"""Loading in place: every check first, and then every write."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ..devices.checks import check_writeable
+from ..devices.foreign import is_instance, mark_written
+from ..devices.view import View
+from . import files, layouts, models, positions
+from .contents import OPTIMIZER, Contents
+from .refusal import Refusal, joined, listed, shown
+from .tensor import Tensor, of_view
+
+
+def _match(contents: Contents, views: Mapping[str, View]) -> tuple[dict[str, Tensor], bool]:
+    """The tensor to copy into each of the model's arrays, and whether they were paired by position."""
+    own = {name: of_view(view) for name, view in views.items()}
+    saved = {name: layouts.standard(tensor) for name, tensor in contents.weights.items()}
+    is_alike = saved.keys() == own.keys() and all(saved[name].shape == own[name].shape for name in own)
+    renamed = None if is_alike else positions.renamed(contents, own)
+    saved = saved if renamed is None else renamed
+    # Hugging Face's files hold tied weights under one of their names only.
+    filled = {models.memory_of(view) for name, view in views.items() if name in saved}
+    missing = [name for name, view in views.items() if name not in saved and models.memory_of(view) not in filled]
+    unexpected = [name for name in saved if name not in own]
+    mismatched = [
+        f"{shown(name)} (got {tensor.dtype} {tensor.shape}, expected {own[name].dtype} {own[name].shape})"
+        for name, tensor in saved.items()
+        if name in own and (tensor.dtype, tensor.shape) != (own[name].dtype, own[name].shape)
+    ]
+    if missing or unexpected or mismatched:
+        raise Refusal(
+            f"it does not fit the model; missing: {listed(missing)}; unexpected: {listed(unexpected)}; "
+            f"mismatched: {joined(mismatched)}"
+        )
+    return {name: tensor for name, tensor in saved.items() if tensor is not own[name]}, renamed is not None
+
+
+def _without_ties(weights: Mapping[str, Tensor], views: Mapping[str, View]) -> dict[str, Tensor]:
+    first: dict[Hashable, str] = {}
+    for name, tensor in weights.items():
+        twin = first.setdefault(models.memory_of(views[name]), name)
+        if twin != name and any(a.tobytes() != b.tobytes() for a, b in zip(tensor.pieces(), weights[twin].pieces())):
+            raise Refusal(f"{shown(twin)} and {shown(name)} differ in the file, but are one array in the model")
+    return {name: weights[name] for name in first.values()}
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C takes effect at the end of the block."""
+    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
+        yield
+        return
+    caught: list[Any] = []
+    handler: Any = signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
+
+
+def _write(contents: Contents, optimizer: Any, weights: Mapping[str, Tensor], views: Mapping[str, View]) -> None:
+    if optimizer is not None:
+        # First, because it has checks of its own.
+        try:
+            optimizer.load_state_dict(contents.sections[OPTIMIZER])
+        except (TypeError, ValueError) as error:
+            raise Refusal(str(error)) from None
+    for name, tensor in weights.items():
+        tensor.copy_into(views[name])
+    for device in {view.device for view in views.values()}:
+        device.synchronize()
+
+
+def restore(file: Any, model: Any, optimizer: Any) -> dict[str, Any]:
+    arrays = {} if model is None else models.arrays_of(model)
+    views = models.views_of(arrays)
+    models.check_shared(model, views)
+    for name, view in views.items():
+        check_writeable(view, f"model[{name!r}]")
+    if optimizer is not None:
+        models.check_optimizer(optimizer)
+    with files.opened(file) as contents:
+        weights, is_by_position = ({}, False) if model is None else _match(contents, views)
+        if optimizer is not None and OPTIMIZER not in contents.sections:
+            raise Refusal("it holds no optimizer state; leave out optimizer= to load the weights alone")
+        contents.verify()
+        weights = _without_ties(weights, views)
+        if is_by_position:
+            positions.warn_of_statistics(contents, stacklevel=3)
+        with _uninterrupted():
+            try:
+                _write(contents, optimizer, weights, views)
+            except OSError as error:
+                raise OSError(f"{error}; the model and the optimizer are partly loaded, so load them again") from error
+            mark_written([array for array in arrays.values() if is_instance(array, "torch", "Tensor")])
+        return contents.metadata
