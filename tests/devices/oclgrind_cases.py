@@ -13,7 +13,7 @@ from tercet import Matrix
 from tercet.devices.opencl import OpenCLDevice
 from tercet.kernels.map import CHUNK
 from tercet.kernels.reduce import CHUNK as REDUCE_CHUNK
-from tercet.optim import Adam
+from tercet.optim import SGD, Adam
 from tests.arrays import assert_same_bits, gradients, normal, train, window
 
 CASES = {}
@@ -62,6 +62,18 @@ def sixteen_bit(device):
 def int8_state(device):
     """Its barriers are passed twice by one group, the second time with most work-items past the end."""
     return [train(device, normal(0, 1024 + 259), gradients(2, 1024 + 259), state_dtype="int8")]
+
+
+@case
+def guarded_step(device):
+    """Two chunks and a second tensor, whose infinity makes the first step a skipped one."""
+    sizes = (REDUCE_CHUNK + 5, 3)
+    params = [Matrix(normal(0, size), device=device) for size in sizes]
+    opt, grads = SGD(params, max_grad_norm=1.0, skip_nonfinite=True), [normal(1, size) for size in sizes]
+    for last in (float("inf"), 1.0):
+        grads[-1][-1] = last
+        opt.step([Matrix(g, device=device) for g in grads])
+    return [p.numpy() for p in params]
 
 
 @case

@@ -14,7 +14,7 @@ import numpy as np
 
 import tercet
 from tercet import Matrix
-from tercet.optim import Adam
+from tercet.optim import SGD, Adagrad, Adam, Lion, RMSprop
 
 #: Three groups, the last with a partial pass that ends in the middle of a work-item's four lanes.
 SIZE = 2 * 4096 + 1024 + 7
@@ -39,6 +39,29 @@ def adam(device, dtype="float32", gradient=None, **options):
     for step in (1, 2, 3):
         optimizer.step([Matrix(values(size, gradient or dtype, step), device=device) for size in sizes])
     return [param.numpy() for param in params]
+
+
+def other_optimizers(device):
+    results = []
+    for make in (partial(RMSprop, momentum=0.5, centered=True), Adagrad, Lion):
+        p = Matrix(values(SIZE, "float32"), device=device)
+        optimizer = make([p], lr=0.1)
+        for step in (1, 2):
+            optimizer.step([Matrix(values(SIZE, "float32", step), device=device)])
+        results.append(p.numpy())
+    return results
+
+
+def guarded_sgd(device, dtypes=("float32", "float32")):
+    """A clipped step, a skipped one and another, over more chunks than a group has teams."""
+    sizes, norms = (9 * SIZE, 3), []
+    params = [Matrix(values(size, dtype), device=device) for size, dtype in zip(sizes, dtypes)]
+    optimizer = SGD(params, 0.1, momentum=0.9, nesterov=True, max_grad_norm=1.0, skip_nonfinite=True)
+    for step in (1, 2, 3):
+        grads = [values(size, dtype, step) for size, dtype in zip(sizes, dtypes)]
+        grads[-1][-1] = np.inf if step == 2 else 1
+        norms.append(optimizer.step([Matrix(g, device=device) for g in grads], grad_scale=3.0).grad_norm)
+    return [np.array(norms), *(param.numpy() for param in params)]
 
 
 def strided_adam(device):
@@ -91,6 +114,10 @@ WORKLOADS = {
     "adam-amsgrad-l1": Workload(partial(adam, amsgrad=True, l1_penalty=0.01)),
     "adam-stochastic": Workload(partial(adam, dtype="bfloat16", rounding="stochastic", state_dtype="bfloat16")),
     "adam-int8-state": Workload(partial(adam, state_dtype="int8"), barriers=True),
+    "adam-stochastic-float16": Workload(partial(adam, dtype="float16", rounding="stochastic")),
+    "other-optimizers": Workload(other_optimizers),
+    "guarded-sgd": Workload(guarded_sgd, barriers=True),
+    "guarded-sgd-float64": Workload(partial(guarded_sgd, dtypes=("float32", "float64")), float64=True, barriers=True),
     "adam-strided": Workload(strided_adam),
     "copy-strided": Workload(computes(lambda x: x.T.copy(), (70, 75))),
     "fills": Workload(fills),
