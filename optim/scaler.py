@@ -17,6 +17,7 @@ class LossScaler:
     """Multiply the loss by `scale`, and pass its gradients to `step`.
 
     A step that overflows is skipped and shrinks the scale; `growth_interval` good steps in a row grow it.
+    Several optimizers may each take a step with one loss's gradients, which counts as one step.
     """
 
     def __init__(
@@ -31,13 +32,21 @@ class LossScaler:
         self._backoff_factor = check_number(backoff_factor, "backoff_factor", 0.0, 1.0, above=True, below=False)
         self._growth_interval = check_count(growth_interval, "growth_interval", 1)
         self._good_steps = 0
-        self._last: StepResult | None = None
+        #: What `scale` last gave, and so what the gradients were multiplied by.
+        self._in_use = self._scale
+        #: The steps since then, by the optimizer's id.
+        self._unsettled: dict[int, StepResult] = {}
 
     @property
     def scale(self) -> float:
         """The factor for the next loss. Reading it waits for the last step's verdict."""
-        if self._last is not None:
-            is_skipped, self._last = self._last.skipped, None
+        self._in_use = self._settle()
+        return self._in_use
+
+    def _settle(self) -> float:
+        if self._unsettled:
+            is_skipped = any(result.skipped for result in self._unsettled.values())
+            self._unsettled = {}
             self._good_steps = 0 if is_skipped else self._good_steps + 1
             if is_skipped:
                 self._scale = max(self._scale * self._backoff_factor, _LEAST)
@@ -46,17 +55,19 @@ class LossScaler:
         return self._scale
 
     def step(self, optimizer: Optimizer, grads: Any = None) -> StepResult:
-        """`optimizer.step(grads, grad_scale=self.scale)`, which may be skipped whatever the optimizer's setting."""
+        """Step with the gradients divided by what `scale` last gave, and skip on overflow whatever the setting."""
+        if id(optimizer) in self._unsettled:
+            self._settle()
         before, optimizer.skip_nonfinite = optimizer.skip_nonfinite, True
         try:
-            self._last = optimizer.step(grads, grad_scale=self.scale)
+            result = self._unsettled[id(optimizer)] = optimizer.step(grads, grad_scale=self._in_use)
         finally:
             optimizer.skip_nonfinite = before
-        return self._last
+        return result
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "scale": self.scale,
+            "scale": self._settle(),
             "growth_factor": self._growth_factor,
             "backoff_factor": self._backoff_factor,
             "growth_interval": self._growth_interval,
@@ -64,6 +75,8 @@ class LossScaler:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict: got {type(state_dict).__name__}, expected a dict")
         if state_dict.keys() != (own := self.state_dict()).keys():
             raise ValueError(f"state_dict does not fit a LossScaler; {mismatched_names(own, state_dict)}")
         loaded = LossScaler(**{name: value for name, value in state_dict.items() if name != "good_steps"})
@@ -71,4 +84,4 @@ class LossScaler:
         vars(self).update(vars(loaded))
 
     def __repr__(self) -> str:
-        return f"LossScaler(scale={self.scale})"
+        return f"LossScaler(scale={self._settle()})"
