@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ..devices.checks import check_count, check_flag, check_number
+from ..devices.foreign import view_of
+from ..devices.overlap import find_overlap
 from ..devices.view import download
 from ..kernels.layout import Layout
 from ..kernels.update import coefficient_row, state_names
@@ -65,6 +69,8 @@ def _group_options(optimizer: Optimizer, saved_groups: Any) -> list[dict[str, An
             raise TypeError(f"{argument}['params']: got {type(names).__name__}, expected a list of names")
         options = merged(optimizer._defaults, {k: v for k, v in saved.items() if k != "params"}, argument)
         optimizer.check(options)
+        if twice := [name for name in names if name in by_name]:
+            raise ValueError(f"{argument}['params']: {listing(twice)} are in an earlier group too")
         by_name |= dict.fromkeys(names, options)
     _check_names(optimizer._names, by_name, "state_dict['groups']")
 
@@ -99,6 +105,22 @@ def _problems(parameter: Tracked, layouts: Mapping[str, Layout], saved: Mapping[
     return problems
 
 
+def _sources(parameters: Sequence[Tracked], saved: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+    """The saved arrays by parameter and name, such that copying them into the state can no longer go wrong."""
+    arrays, views = {}, {}
+    for parameter in parameters:
+        for name in saved[parameter.name].keys() - {"step"}:
+            key, array = (parameter.name, name), saved[parameter.name][name]
+            # An array that is mapped from a file may start at any byte, and one with no axes may be a scalar.
+            is_awkward = isinstance(array, np.generic) or (isinstance(array, np.ndarray) and not array.flags.aligned)
+            arrays[key] = np.array(array) if is_awkward else array
+            views[key] = view_of(arrays[key], f"{name} of {parameter.label}", parameter.view.device)
+    # Views from `copy=False` could be overwritten before they are read.
+    if find_overlap([*views.values(), *(view for p in parameters for view in p.state.values())]):
+        return {key: download(view) for key, view in views.items()}
+    return arrays
+
+
 def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
     rule, stepper = type(optimizer), optimizer._stepper
     _check_names(_KEYS, _mapping(saved, "state_dict"), "state_dict")
@@ -123,6 +145,7 @@ def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
         problems += _problems(parameter, layouts, entry)
     if problems:
         raise ValueError(f"state_dict does not fit the optimizer; mismatched: {listing(problems, str)}")
+    sources = _sources(stepper.parameters, saved["state"])
     # State that fits is written in place, so that loading needs no second copy of it.
     missing = [
         (p, {name: x for name, x in layouts.items() if name not in p.state or p.state[name].layout != x})
@@ -138,4 +161,4 @@ def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
         parameter.steps = count
         parameter.state = {name: added.get(name) or parameter.state[name] for name in layouts}
         for name, view in parameter.state.items():
-            wrap(view).copy_from(saved["state"][parameter.name][name])
+            wrap(view).copy_from(sources[parameter.name, name])
