@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from functools import lru_cache
 from math import sqrt as host_sqrt
@@ -10,12 +11,29 @@ from typing import Any, ClassVar
 from .functions import maximum, sign
 from .graph import Value, sqrt, where
 
+_HOOKS = {"coefficients": ("options", "step"), "update": ("p", "g", "state", "c"), "check": ("options",)}
+
 
 class Rule:
     """The two hooks that define an optimizer. Weight decay, scaling and precision are applied around them."""
 
     #: The names of the state values that are never negative, such as a mean of squares.
     squares: ClassVar[tuple[str, ...]] = ()
+    #: Whether `step` starts again at 1 when an option gives the rule its first state.
+    counts_from_state: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if isinstance(cls.squares, str):
+            raise TypeError(f"{cls.__name__}.squares: got a string, expected a tuple such as ({cls.squares!r},)")
+        for hook, arguments in _HOOKS.items():
+            try:
+                if hook in vars(cls):
+                    inspect.signature(getattr(cls, hook)).bind(*arguments)
+            except TypeError:
+                raise TypeError(
+                    f"{cls.__name__}.{hook}: expected a @staticmethod that takes ({', '.join(arguments)}), without self"
+                ) from None
 
     @staticmethod
     def coefficients(options: Mapping[str, Any], step: int) -> Mapping[str, float | bool]:
@@ -60,6 +78,9 @@ class AdamRule(Rule):
 
 class SGDRule(Rule):
     """Gradient descent with Polyak's (1964) or Nesterov's momentum, as Sutskever and others (2013) write it."""
+
+    # The first buffer is the gradient, undamped, whenever momentum is switched on.
+    counts_from_state = True
 
     @staticmethod
     def coefficients(options: Mapping[str, Any], step: int) -> Mapping[str, float | bool]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from ..devices.checks import check_number
 from ..kernels.rules import AdagradRule, AdamRule, LionRule, RMSpropRule, SGDRule
 from .optimizer import Optimizer
 
@@ -93,6 +94,7 @@ class RMSprop(RMSpropRule, Optimizer):
 
     @staticmethod
     def check(options: Mapping[str, Any]) -> None:
+        check_number(options["alpha"], "alpha", high=1.0, below=False)
         if options["centered"] and options["state_dtype"] in ("bfloat16", "int8"):
             raise ValueError(
                 f"centered: got state_dtype={options['state_dtype']!r}, expected None or 'float32'; "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -41,7 +42,6 @@ def _check_state_dtype(value: Any, argument: str) -> str | None:
 
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     "betas": check_betas,
-    "alpha": partial(check_number, high=1.0, below=False),
     "dampening": partial(check_number, low=-math.inf),
     "rounding": _check_rounding,
     "state_dtype": _check_state_dtype,
@@ -56,12 +56,24 @@ def _check_like(default: Any, value: Any, name: str) -> Any:
     if isinstance(default, bool):
         return check_flag(value, name)
     if isinstance(default, int | float):
-        return check_number(value, name, -math.inf, above=True)
+        # Infinity is a natural value for a limit.
+        number = check_number(value, name, -math.inf, below=False)
+        return int(value) if isinstance(default, int) and isinstance(value, numbers.Integral) else number
     if isinstance(default, tuple):
         if not isinstance(value, tuple | list) or len(value) != len(default):
             raise TypeError(f"{name}: got {value!r}, expected {len(default)} values")
         return tuple(_check_like(like, item, f"{name}[{n}]") for n, (like, item) in enumerate(zip(default, value)))
     return value
+
+
+def _is_known(name: str, default: Any) -> bool:
+    """A user's optimizer may give a familiar name another meaning, such as three betas or a pair for eps."""
+    try:
+        if name not in COMMON:
+            _CHECKS[name](default, name)
+    except (KeyError, TypeError, ValueError):
+        return False
+    return name in _CHECKS
 
 
 def merged(defaults: Mapping[str, Any], changes: Mapping[str, Any], owner: str) -> dict[str, Any]:
@@ -70,7 +82,7 @@ def merged(defaults: Mapping[str, Any], changes: Mapping[str, Any], owner: str) 
     for name, value in changes.items():
         if name not in defaults:
             raise TypeError(f"{owner} has no option {name!r}; it has {', '.join(defaults)}")
-        is_known = name in _CHECKS and (name != "betas" or len(defaults[name]) == 2)
+        is_known = _is_known(name, defaults[name])
         result[name] = _CHECKS[name](value, name) if is_known else _check_like(defaults[name], value, name)
     return result
 
