@@ -24,7 +24,7 @@ _LISTED_FAILURES = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", action="append", help="a device to check; may be repeated (default: all usable)")
-    parser.add_argument("--full", action="store_true", help="every operation in every dtype; builds about 900 kernels")
+    parser.add_argument("--full", action="store_true", help="every operation in every dtype; about 1,100 kernels")
     parser.add_argument("--only", default="", metavar="TEXT", help="just the cases with this in their names")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

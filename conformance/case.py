@@ -51,7 +51,10 @@ class Case:
                 self._expect_refusal(trial)
             else:
                 self._attempt(trial)
-                if trial.outputs and opened is not reference:
+                if opened is reference:
+                    # It supplies the expected bits, so only a difference from a reference's own is news.
+                    trial.same_bits = False if trial.same_bits is False else None
+                elif trial.outputs:
                     self._compare_bits(trial, reference)
         except Exception as error:
             failure = str(error) if isinstance(error, Failure) else f"{type(error).__name__}: {error}"

@@ -40,10 +40,11 @@ def _whole(trial: Trial, dtype: str, shape: tuple[int, ...]) -> Array:
 
 def _judge_whole(trial: Trial, label: str, result: Matrix, a: Array, b: Array, dtype: str) -> None:
     sums = np.asarray(a.astype(np.int64) @ b.astype(np.int64))
-    got = result.numpy()
-    # The sign of a zero sum is promised by exact devices alone.
-    got = got if trial.bare.info.exact else np.asarray(got + np.zeros_like(got))
-    trial.equal(label, got, sums.astype(dtype_named(dtype)))
+    expected = sums.astype(dtype_named(dtype))
+    got = trial.fetch(label, result, dtype, expected.shape)
+    # Adding zero turns -0 into +0: only an exact device promises that sign.
+    trial.equal(label, np.asarray(got + np.zeros_like(got)), expected)
+    trial.compare_bits(label, got, expected)
 
 
 def _judge_real(trial: Trial, label: str, result: Matrix, a: Array, b: Array) -> Array:

@@ -43,7 +43,7 @@ _ARRANGEMENTS = {
 _QUICK = {
     "float32-sum-rows", "float32-sum-long", "float32-sum-columns", "float16-mean-rows", "int8-min-rows",
     "float32-max-rows", "bfloat16-argmax-long", "uint8-argmin-rows", "float32-norm2-rows", "float64-stats-rows",
-    "float32-softmax-rows",
+    "float32-softmax-rows", "int32-norm1-rows", "float16-norminf-rows",
 }  # fmt: skip
 
 
