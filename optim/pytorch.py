@@ -31,11 +31,14 @@ def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     """PyTorch's wrapper for hooks and the profiler takes half as long as a small step, so it is used only on demand."""
     watched = torch._disable_dynamo(torch.optim.Optimizer.profile_hook_step(step))
     is_profiling, is_compiling = torch.autograd._profiler_enabled, torch.compiler.is_compiling
+    # `torch.compile` may run this frame as it is, and still trace those that it calls.
+    is_tracing_calls = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: True)
 
     @wraps(step)
     def wrapper(self: _DropIn, *args: Any, **kwargs: Any) -> Any:
         is_watched = (
             is_compiling()
+            or is_tracing_calls()
             or self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
