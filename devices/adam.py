@@ -66,7 +66,7 @@ class AdamKernel:
             "decoupled_weight_decay": checks.check_flag(decoupled_weight_decay, "decoupled_weight_decay"),
             "maximize": checks.check_flag(maximize, "maximize"),
         }
-        _, row = coefficient_row(AdamRule, options, checks.check_count(step, "step", 1))
+        signature, row = coefficient_row(AdamRule, options, checks.check_count(step, "step", 1))
         if master is not None and self.dtype not in HALVES:
             raise ValueError(f"master: got an array for a {self.dtype} kernel, expected one only for 16-bit dtypes")
         written = {"p": p} | ({} if master is None else {"master": master}) | {"m": m, "v": v}
@@ -74,7 +74,9 @@ class AdamKernel:
         gradient = view_of(g, "g", self.device)
         self._check(dict(zip(written, outputs)), gradient)
 
-        spec = self._spec._replace(gradient=gradient.layout.dtype, keeper=None if master is None else "master")
+        spec = self._spec._replace(
+            signature=signature, gradient=gradient.layout.dtype, keeper=None if master is None else "master"
+        )
         streams = [weight, gradient, *others]
         for kernel, launch, _ in update_map(spec).plan([Operands([view.layout for view in streams], (0,))]):
             table = allocate(self.device, Layout.dense(INT64, (len(row),))).buffer

@@ -51,9 +51,11 @@ def to_half(single: Value, stored: DType, noise: Value | None = None) -> Value:
     """A float32's 16-bit pattern, rounded to nearest even, or stochastically with 16 bits of `noise`."""
     bits = bits_of(single)
     magnitude = bits & MAGNITUDE
+    if is_bfloat16(stored) and noise is not None:
+        # Arithmetic gives only quiet NaNs, whose upper half is a NaN as it stands.
+        return (bits + where(single == single, noise, 0)) >> 16
     if is_bfloat16(stored):
-        push = 0x7FFF + ((bits >> 16) & 1) if noise is None else noise
-        return where(magnitude > INFINITY, bits | 0x400000, bits + push) >> 16
+        return where(magnitude > INFINITY, bits | 0x400000, bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     if noise is None:
         push = 0xFFF + ((bits >> 13) & 1)
         # Adding a half aligns the last place with float16's subnormals, and the hardware rounds.

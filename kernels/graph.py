@@ -186,7 +186,7 @@ class Value:
             "slice the Matrix in the call, as in f(x[1:], x[:-1])"
         )
 
-    __iter__ = __len__ = __getitem__
+    __iter__ = __len__ = __matmul__ = __rmatmul__ = __getitem__
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(

@@ -18,6 +18,7 @@ from .trace import BLOCK, Packer, Slot, Stream, Table, Trace
 
 #: Elements that one group handles.
 CHUNK = 4096
+_SHORT_BODY, _UNROLLED_BODY = 16, 96
 _EVALUATOR_CHUNK = 1 << 15
 
 # How often a node changes: once a job, once a run of lanes, or with every element.
@@ -60,9 +61,10 @@ def declare_arrays(slots: Sequence[Slot], strided: Sequence[bool]) -> list[str]:
     return lines + [f"#define a{slot.index} m{slot.index}" for slot in slots if isinstance(slot, Table)]
 
 
-def access(verb: str, stream: Stream, strided: bool) -> str:
+def access(verb: str, stream: Stream, strided: bool, widened: bool = False) -> str:
     """A line that opens, reads or writes a run of lanes; the macros are in job.h."""
-    return f"{verb}_{'STRIDED' if strided else 'DENSE'}({stored_type(stream.dtype)}, {stream.index})"
+    form = "STRIDED" if strided else "WIDENED" if widened else "DENSE"
+    return f"{verb}_{form}({stored_type(stream.dtype)}, {stream.index})"
 
 
 class Map:
@@ -114,6 +116,10 @@ class _MapKernel(Kernel):
     def source(self, dialect: str, schedule: Schedule) -> str:
         trace, nodes, printer = self._map.trace, self._map.nodes, Printer(dialect)
         frequency = frequencies(nodes)
+        streams = list(zip(self._map.streams, self._strided))
+        length = sum(frequency[node] == PER_ELEMENT for node in nodes)
+        is_long = schedule == "cpu" and length > _SHORT_BODY
+        widened = {stream for stream, flag in streams if is_long and stream.dtype.itemsize < 4 and not flag}
         # Nodes that need a block's maximum run in a second loop; what they use of the first is carried over.
         late: set[Value] = set()
         for node in nodes:
@@ -125,21 +131,23 @@ class _MapKernel(Kernel):
 
         def stores(kind: type[Slot], index: str, is_late: bool | None = None) -> list[str]:
             return [
-                printer.store(f"a{slot.index}[{index}]", stored_type(slot.dtype), value)
+                printer.store(f"a{slot.index}[{index}]", "i32" if slot in widened else stored_type(slot.dtype), value)
                 for slot, value in self._map.outputs
                 if isinstance(slot, kind) and is_late in (None, value in late)
             ]
 
         needed = (arg for node in nodes if node in late and node.op != "block_max" for arg in node.args)
         carried = list(dict.fromkeys(arg for arg in needed if arg not in late and frequency[arg] == PER_ELEMENT))
-        streams = list(zip(self._map.streams, self._strided))
         used = set(nodes)
         peaks = [(peak.detail, peak.args[0]) for peak in trace.peaks]
         slots = {
             "arrays": declare_arrays(trace.slots, self._strided),
             "per_job": declare(PER_JOB, False)
             + ([] if trace.skip is None else [f"if ({printer.name(trace.skip)}) return;"]),
-            "open": [access("READ" if stream.raw in used else "OPEN", stream, flag) for stream, flag in streams],
+            "open": [
+                access("READ" if stream.raw in used else "OPEN", stream, flag, stream in widened)
+                for stream, flag in streams
+            ],
             "per_run": declare(PER_RUN, False)
             + [f"i32 peak{number} = 0;" for number, _ in peaks]
             + [f"{value_type(node.dtype)} {printer.name(node)}s[LANES];" for node in carried],
@@ -154,9 +162,13 @@ class _MapKernel(Kernel):
             "late_body": [f"const {value_type(n.dtype)} {printer.name(n)} = {printer.name(n)}s[lane];" for n in carried]
             + declare(PER_ELEMENT, True)
             + stores(Stream, "lane", True),
-            "close": [access("WRITE", stream, flag) for stream, flag in streams if stream.stored is not None],
+            "close": [
+                access("WRITE", stream, flag, stream in widened)
+                for stream, flag in streams
+                if stream.stored is not None
+            ],
         }
-        cpu_lanes = BLOCK if any(self._strided) or self._map.is_positional else CHUNK
+        cpu_lanes = BLOCK if widened or any(self._strided) or self._map.is_positional else CHUNK
         defines = {
             "FLOAT64": self.needs_float64,
             "GROUP": GROUP_SIZE[schedule],
@@ -166,6 +178,8 @@ class _MapKernel(Kernel):
             "CHUNK": CHUNK,
             "BLOCK": BLOCK,
             "LANES": cpu_lanes if schedule == "cpu" else 4,
+            # Unrolling a long body gains nothing, and takes seconds to compile.
+            "BODY_SIMD": "SIMD" if length <= _UNROLLED_BODY else "SHORT_SIMD",
             "PEAKS": len(peaks),
         }
         return printer.fill([f"map_{schedule}.c"], defines, slots)

@@ -9,11 +9,12 @@ import numpy as np
 
 from .convert import INFINITY, MAGNITUDE, to_half
 from .dtypes import FLOAT32, HALVES, INT8, INT16, INT32, DType, arithmetic, is_bfloat16
+from .functions import maximum, minimum
 from .graph import Value, bitcast, bits_of, cast, where
 from .trace import Stream, Trace
 
-#: Gives 16 fresh random bits for the element at each call.
-Noise = Callable[[], Value]
+#: Gives that many fresh random bits for the element at each call.
+Noise = Callable[[int], Value]
 
 _ONE = 0x3F800000
 # An 8-bit code is a tiny float, relative to its block's largest magnitude, with three bits of mantissa.
@@ -34,7 +35,7 @@ def hold_weight(trace: Trace, weight: Stream, keeper: str | None, noise: Noise |
     if keeper == "residual":
         return _with_residual(weight, trace.stream(INT16))
     if noise is not None and weight.dtype in HALVES:
-        return Held(weight.load(), lambda new: weight.store_raw(to_half(new, weight.dtype, noise())))
+        return Held(weight.load(), lambda new: weight.store_raw(to_half(new, weight.dtype, noise(16))))
     return Held(weight.load(), weight.store)
 
 
@@ -68,7 +69,7 @@ def hold_state(trace: Trace, stored: DType, compute: DType, is_square: bool, noi
     if stored == INT8:
         value, keep = _in_blocks(trace, stream, is_square, noise)
     elif is_bfloat16(stored):
-        value, keep = stream.load(), lambda new: stream.store_raw(to_half(new, stored, noise()))
+        value, keep = stream.load(), lambda new: stream.store_raw(to_half(new, stored, noise(16)))
     else:
         value, keep = stream.load(), stream.store
     wide = FLOAT32 if stored == INT8 else arithmetic(stored)
@@ -96,10 +97,9 @@ def _in_blocks(trace: Trace, codes: Stream, is_square: bool, noise: Noise) -> He
         scale = bitcast(trace.block_max(where(is_finite, magnitude, 0)), FLOAT32)
         scales.store(scale)
         ratio = abs(new) * where(scale > 0, 1 / scale, 0)
-        code = (bits_of(ratio) - base + (noise() << _CODE_SHIFT - 16)) >> _CODE_SHIFT
+        code = (bits_of(ratio) - base + noise(_CODE_SHIFT)) >> _CODE_SHIFT
         # A square never rounds to zero: beside an outlier it may shorten a step, but cannot blow one up.
-        least = cast(magnitude != 0, INT32) if is_square else 0
-        code = where(is_finite, where(code > top, top, where(code < least, least, code)), top + 1)
+        code = where(is_finite, minimum(maximum(code, minimum(magnitude, 1) if is_square else 0), top), top + 1)
         codes.store_raw(code if is_square else code | ((bits_of(new) >> 24) & 0x80))
 
     level = codes.raw & (top + 1)

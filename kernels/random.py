@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
+from collections.abc import Iterator
 
 from .dtypes import FLOAT64, INT32, INT64, UINT32, DType
 from .functions import cos_of_turns, log
@@ -45,10 +47,21 @@ def threefry(key: tuple[Value, Value], counter: tuple[Value, Value]) -> tuple[Va
     return a, b
 
 
-def rounding_noise(key: tuple[Value, Value], counter: tuple[Value, Value]) -> Value:
-    """32 bits for stochastic rounding: a keyed multiply-xorshift hash, a tenth of Threefry's work."""
-    x = (counter[0] ^ key[0]) * 0x9E3779B1
-    x = ((x ^ (x >> 16)) + (key[1] + counter[1] * 0x85EBCA77)) * 0x21F0AAAD
+def rounding_noise(key: Value, block: Value, place: Value) -> Iterator[Value]:
+    """Any number of draws of 32 bits for stochastic rounding; the upper ones are the good ones.
+
+    Each is `slope * place + offset`, with both hashed from the key and the block (Dietzfelbinger, 1996). So every draw
+    is uniform and any two are independent, which is all that an unbiased sum needs, for one multiplication an element.
+    """
+    (low_key, high_key), (low_block, high_block) = words(key), words(block)
+    seed = _mix(_mix(low_block ^ low_key) + high_key + high_block * 0x85EBCA77)
+    product = seed * cast(place, UINT32)
+    for draw in itertools.count(1):
+        yield product + _mix((seed ^ low_key) + 0x9E3779B1 * draw % 2**32)
+
+
+def _mix(x: Value) -> Value:
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
     x = (x ^ (x >> 15)) * 0x735A2D97
     return x ^ (x >> 15)
 

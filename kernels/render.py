@@ -17,6 +17,10 @@ def _c_file(name: str) -> str:
     return (Path(__file__).parent / "c" / name).read_text(encoding="utf-8")
 
 
+def _is_zero(node: Value) -> bool:
+    return node.op == "const" and not any(node.detail.tobytes())
+
+
 class Printer:
     """Names and spells the nodes of one kernel."""
 
@@ -58,6 +62,10 @@ class Printer:
                 return f"job[SETTINGS + {node.detail}]"
             case "block_max":
                 return f"peak{node.detail}"
+        # As a mask, because GCC threads chains of selects into far more blends than they need.
+        if node.op == "select" and node.dtype.itemsize == 4 and any(map(_is_zero, node.args[1:])):
+            mask, kept = (f"-{args[0]}", args[1]) if _is_zero(node.args[2]) else (f"({args[0]} - 1)", args[2])
+            return f"as_f32(as_u32({kept}) & {mask})" if node.is_float else f"{kept} & {mask}"
         if node.op in WRAPPING and node.dtype.kind == "i":
             return f"({kind})({SPELLINGS[node.op].format(*(f'(u{kind[1:]}){arg}' for arg in args))})"
         suffix = self.dialect.float32_suffix if node.dtype == FLOAT32 else ""

@@ -65,7 +65,7 @@ class Trace:
         self.peaks: list[Value] = []
         #: Where this is true the launch does nothing. It may depend on scalars and fixed table entries only.
         self.skip: Value | None = None
-        #: The element's logical index is `start + lane`. A run of lanes never crosses a multiple of 4,096.
+        #: The element's logical index is `start + lane`. A run of lanes never leaves its block.
         self.start = Value("variable", INT64, detail="start")
         self.lane = Value("variable", INT32, detail="lane")
 
@@ -99,6 +99,10 @@ class Trace:
     @property
     def block(self) -> Value:
         return self.start >> BLOCK.bit_length() - 1
+
+    @property
+    def place_in_block(self) -> Value:
+        return cast(self.start & BLOCK - 1, INT32) + self.lane
 
     def block_max(self, value: Value) -> Value:
         """The largest of a non-negative int32 over the element's block."""

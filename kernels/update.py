@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping
 from functools import cache
+from numbers import Real
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -16,7 +17,7 @@ from .functions import sign
 from .graph import TraceError, Value, cast, tracing, unify, where
 from .map import Map
 from .precision import hold_state, hold_weight
-from .random import rounding_noise, words
+from .random import rounding_noise
 from .rules import Rule
 from .trace import Packer, Trace, from_word
 
@@ -26,8 +27,9 @@ Signature: TypeAlias = tuple[tuple[str, bool | None], ...]
 _RESERVED = ("step", "master", "residual")
 #: With block scales, this many fill a kernel's arrays.
 MAX_STATE = 5
-_NUMPY_BOOL: type = np.bool_
-_COMMON = ("scale", "decay", "keep", "l1")
+# The two switches that every signature starts with.
+_DECOUPLED, _L1 = "(decoupled)", "(l1)"
+_BOOLS = (bool, np.bool_)
 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -52,7 +54,6 @@ class Update(NamedTuple):
     state: DType
     keeper: str | None = None
     stochastic: bool = False
-    l1: bool = False
     guarded: bool = False
 
 
@@ -64,19 +65,24 @@ def coefficient_row(
     row = [
         noise_key,
         (-1.0 if options["maximize"] else 1.0) / grad_scale,
-        0.0 if is_decoupled else decay,
-        1.0 - options["lr"] * decay if is_decoupled else 1.0,
+        1.0 - options["lr"] * decay if is_decoupled else decay,
         options["l1_penalty"],
     ]
-    signature: list[tuple[str, bool | None]] = []
-    for name, value in rule.coefficients(options, step).items():
-        if value is True or value is False:
-            signature.append((name, value))
-        elif type(value) is _NUMPY_BOOL:
-            signature.append((name, bool(value)))
-        else:
+    signature: list[tuple[str, bool | None]] = [(_DECOUPLED, is_decoupled), (_L1, options["l1_penalty"] != 0)]
+    given: Any = rule.coefficients(options, step)
+    if type(given) is not dict and not isinstance(given, Mapping):
+        raise TypeError(f"{rule.__name__}.coefficients returned {type(given).__name__}, expected a dict of numbers")
+    for name, value in given.items():
+        if type(value) is float:
             signature.append((name, None))
             row.append(value)
+        elif isinstance(value, _BOOLS):
+            signature.append((name, bool(value)))
+        elif isinstance(value, Real):
+            signature.append((name, None))
+            row.append(float(value))
+        else:
+            raise TypeError(f"{rule.__name__}.coefficients: got {value!r} for {name!r}, expected a number or a bool")
     return tuple(signature), row
 
 
@@ -96,6 +102,11 @@ class _State:
         return value
 
 
+class _Coefficients(SimpleNamespace):
+    def __getattr__(self, name: str) -> Value:
+        raise TraceError(f"update reads c.{name}, but coefficients gives only {', '.join(vars(self))}")
+
+
 def _run(
     rule: type[Rule],
     signature: Signature,
@@ -105,7 +116,7 @@ def _run(
     number: Callable[[], Value],
 ) -> tuple[Value, dict[str, Value]]:
     state = _State(fetch)
-    c = SimpleNamespace(**{name: number() if switch is None else switch for name, switch in signature})
+    c = _Coefficients(**{name: number() if switch is None else switch for name, switch in signature[2:]})
     with tracing(p.dtype):
         result = rule.update(p, g, state, c)
         if not isinstance(result, Value):
@@ -130,19 +141,16 @@ def state_names(rule: type[Rule], signature: Signature) -> tuple[str, ...]:
 def update_map(spec: Update) -> Map:
     trace, compute = Trace(), arithmetic(spec.weight)
     weight, gradient, row = trace.stream(spec.weight), trace.stream(spec.gradient), trace.table(INT64)
-    places = itertools.count()
-    random_bits = rounding_noise(words(row.load(next(places)) ^ trace.setting()), trace.counter)
-    draws = itertools.count()
+    places, common = itertools.count(), dict(spec.signature)
+    draws = rounding_noise(row.load(next(places)) ^ trace.setting(), trace.block, trace.place_in_block)
 
     def number() -> Value:
         return from_word(row.load(next(places)), compute)
 
-    def noise() -> Value:
-        draw = next(draws)
-        bits = random_bits if draw < 2 else random_bits * (0x9E3779B1 * (2 * draw - 1) % 2**32)
-        return cast(bits & 0xFFFF if draw == 0 else bits >> 16, INT32)
+    def noise(bits: int) -> Value:
+        return cast(next(draws) >> 32 - bits, INT32)
 
-    scale, decay, keep, l1 = (number() for _ in _COMMON)
+    scale, decay, l1 = number(), number(), number()
     # A float64 gradient is scaled down before it is narrowed, in case it only fits afterwards.
     g = gradient.load() * scale
     if spec.guarded:
@@ -156,11 +164,14 @@ def update_map(spec: Update) -> Map:
         for name in state_names(spec.rule, spec.signature)
     }
 
-    # Selected rather than multiplied by zero, so that an infinite weight does not become NaN.
-    g = where(decay != 0, g + decay * p, g)
-    if spec.l1:
+    if not common[_DECOUPLED]:
+        # Selected rather than multiplied by zero, so that an infinite weight does not become NaN.
+        g = where(decay != 0, g + decay * p, g)
+    if common[_L1]:
         g = g + l1 * sign(p)
-    new, state = _run(spec.rule, spec.signature, p * keep, g, lambda name: held[name].value, number)
+    new, state = _run(
+        spec.rule, spec.signature, p * decay if common[_DECOUPLED] else p, g, lambda name: held[name].value, number
+    )
 
     store_weight(cast(new, compute))
     for name, value in state.items():

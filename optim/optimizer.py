@@ -43,6 +43,8 @@ class Optimizer(Rule):
         seed: int = 0,
         **options: Any,
     ) -> None:
+        if taken := [name for name in self.defaults if name in ("params", "seed") or hasattr(Optimizer, name)]:
+            raise TypeError(f"{type(self).__name__}.defaults: got {taken[0]!r}, a name that Optimizer itself uses")
         given = options if lr is _DEFAULT else {"lr": lr, **options}
         self._defaults = merged({**COMMON, **self.defaults}, given, type(self).__name__)
         self.check(self._defaults)

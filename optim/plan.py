@@ -46,7 +46,6 @@ class Cohort(NamedTuple):
     #: Their count when the plan was made.
     steps: int
     signature: Signature
-    has_l1: bool
     length: int
 
 
@@ -131,7 +130,7 @@ class Plan:
             number = numbers.setdefault((id(group), parameter.steps), len(numbers))
             if number == len(self._cohorts):
                 signature, row = coefficients(self._rule, group, parameter.steps + 1, now)
-                self._cohorts.append(Cohort(group, parameter.steps, signature, group["l1_penalty"] != 0, len(row)))
+                self._cohorts.append(Cohort(group, parameter.steps, signature, len(row)))
             cohort, options = self._cohorts[number], group._options
             spec = Update(
                 self._rule,
@@ -141,7 +140,6 @@ class Plan:
                 parameter.state_dtype(options),
                 parameter.keeper(options),
                 parameter.is_stochastic(options),
-                cohort.has_l1,
                 self._needs_norm,
             )
             rows = self._rows.get(device) or self._rows.setdefault(device, _Rows())
@@ -169,9 +167,9 @@ class Plan:
         if self._needs_norm != now.limits.need_norm:
             return None
         rows = []
-        for group, steps, planned, has_l1, _ in self._cohorts:
+        for group, steps, planned, _ in self._cohorts:
             signature, row = coefficients(self._rule, group, steps + self.taken + 1, now)
-            if signature != planned or has_l1 != (group._options["l1_penalty"] != 0):
+            if signature != planned:
                 return None
             rows.append(row)
         return rows

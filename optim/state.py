@@ -111,13 +111,16 @@ def _sources(parameters: Sequence[Tracked], saved: Mapping[str, Any]) -> dict[tu
     for parameter in parameters:
         for name in saved[parameter.name].keys() - {"step"}:
             key, array = (parameter.name, name), saved[parameter.name][name]
+            if hasattr(array, "copy_into"):
+                arrays[key] = array
+                continue
             # An array that is mapped from a file may start at any byte, and one with no axes may be a scalar.
             is_awkward = isinstance(array, np.generic) or (isinstance(array, np.ndarray) and not array.flags.aligned)
             arrays[key] = np.array(array) if is_awkward else array
             views[key] = view_of(arrays[key], f"{name} of {parameter.label}", parameter.view.device)
     # Views from `copy=False` could be overwritten before they are read.
     if find_overlap([*views.values(), *(view for p in parameters for view in p.state.values())]):
-        return {key: download(view) for key, view in views.items()}
+        return arrays | {key: download(view) for key, view in views.items()}
     return arrays
 
 
@@ -161,4 +164,9 @@ def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
         parameter.steps = count
         parameter.state = {name: added.get(name) or parameter.state[name] for name in layouts}
         for name, view in parameter.state.items():
-            wrap(view).copy_from(sources[parameter.name, name])
+            source = sources[parameter.name, name]
+            # An array that is still in a checkpoint copies itself, piece by piece.
+            if hasattr(source, "copy_into"):
+                source.copy_into(view)
+            else:
+                wrap(view).copy_from(source)

@@ -75,7 +75,13 @@ class Stepper:
                 names[key] = state_names(self.rule, coefficients(self.rule, group, parameter.steps + 1, now)[0])
             layouts = parameter.state_layouts(names[key], group._options)
             wanted.append((parameter, {name: x for name, x in layouts.items() if name not in parameter.state}))
-            if names[key] and not parameter.state.keys() - {parameter.keeper(group._options)}:
+            if not parameter.steps:
+                parameter.state = {name: view for name, view in parameter.state.items() if name in layouts}
+            if (
+                self.rule.counts_from_state
+                and names[key]
+                and not parameter.state.keys() - {parameter.keeper(group._options)}
+            ):
                 beginners.append(parameter)
         for (parameter, _), state in zip(wanted, allocate_state(wanted)):
             parameter.state.update(state)

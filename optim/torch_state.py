@@ -122,7 +122,7 @@ def _laid_out(value: Any, owner: torch.Tensor, layout: Layout, copy: bool, may_p
 def _recoding(source: DType, target: DType, is_square: bool) -> Map:
     trace = Trace()
     # Half of the noise's range rounds to nearest.
-    halfway: Any = lambda: 0x8000  # noqa: E731
+    halfway: Any = lambda bits: 1 << bits - 1  # noqa: E731
     old, new = (hold_state(trace, dtype, FLOAT32, is_square, halfway) for dtype in (source, target))
     new.store(old.value)
     return Map(trace)

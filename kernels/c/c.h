@@ -12,6 +12,7 @@ typedef int flag;
 
 #define GLOBAL
 #define UNPADDED
+#define PREFETCH __builtin_prefetch
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline, unused))
 #define MATH(name) __builtin_##name

@@ -47,6 +47,14 @@ OUTLINE i64 locate(WORDS walk, i64 index) {
 #define OPEN_DENSE(type, n) GLOBAL type *a##n = m##n + start;
 #define READ_DENSE OPEN_DENSE
 #define WRITE_DENSE(type, n)
+/* Among wider values, narrow elements would make the compiler widen the whole loop until it spills, so they pass
+ * through an array of i32. Fetching ahead keeps memory busy while the body runs.
+ */
+#define OPEN_WIDENED(type, n) i32 a##n[LANES];
+#define READ_WIDENED(type, n) OPEN_WIDENED(type, n) \
+    UNROLL for (int i = 0; i < LANES; i += 64 / sizeof(type)) PREFETCH(m##n + start + 2 * LANES + i); \
+    SHORT_SIMD for (int i = 0; i < count; i++) a##n[i] = m##n[start + i];
+#define WRITE_WIDENED(type, n) SHORT_SIMD for (int i = 0; i < count; i++) m##n[start + i] = (type)a##n[i];
 #define EACH_ROW(type, n, copy) { \
     const i64 length = walk##n[1], stride = walk##n[2]; \
     i64 left = length - start % length; \

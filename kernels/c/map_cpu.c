@@ -8,13 +8,13 @@ KERNEL {
         const int count = (int)MIN(end - start, (i64)LANES);
         $open
         $per_run
-        SIMD for (int lane = 0; lane < count; lane++) {
+        BODY_SIMD for (int lane = 0; lane < count; lane++) {
             $body
         }
 #if PEAKS
         $per_block
         $block_stores
-        SIMD for (int lane = 0; lane < count; lane++) {
+        BODY_SIMD for (int lane = 0; lane < count; lane++) {
             $late_body
         }
 #endif

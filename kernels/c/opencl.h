@@ -1,5 +1,8 @@
 /* The OpenCL C 1.2 dialect. It needs no extension, except for kernels that compute in float64. */
 #pragma OPENCL FP_CONTRACT OFF
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"
+#endif
 
 #define TYPE(ours, theirs) typedef theirs ours; typedef theirs##4 ours##x4;
 TYPE(i8, char) TYPE(u8, uchar) TYPE(i16, short) TYPE(u16, ushort) TYPE(i32, int) TYPE(u32, uint)
@@ -17,9 +20,9 @@ typedef int flag;
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 /* On Mesa 22, copying a struct that has padding can yield garbage. */
 #define UNPADDED __attribute__((packed))
+#define PREFETCH(address)
 #define UNROLL _Pragma("unroll")
 #if defined(__clang__) && GROUP == 1
-#pragma clang diagnostic ignored "-Wpass-failed"
 #define SIMD _Pragma("clang loop vectorize(assume_safety) interleave_count(4)")
 #define SHORT_SIMD _Pragma("clang loop vectorize(assume_safety) interleave_count(1)")
 #define SCALAR _Pragma("clang loop vectorize(disable) interleave(disable)")

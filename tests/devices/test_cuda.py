@@ -203,7 +203,7 @@ def test_cupy_reads_a_matrix_after_its_work_through_either_protocol(gpu, cupy):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_a_large_product_goes_to_cublas_on_the_current_stream(gpu, cupy, launches, dtype):
-    a, b = (np.sign(values((256, 256), "float32", seed)) for seed in (1, 2))
+    a, b = (np.sign(values((512, 1024), "float32", seed)) for seed in (1, 2))
     left, right = (Matrix(operand, dtype, gpu) for operand in (a, b))
     launches.clear()
     with cupy.cuda.Stream(non_blocking=True) as side:
