@@ -102,8 +102,9 @@ class Surveyor:
     def _learn(self, tensors: list[Any], layouts: Any) -> None:
         if layouts != self._tensor_layouts:
             self._tensor_layouts, self._tensor_check = layouts, None
-        elif self._tensor_check is None and _has_tensor_check():
-            self._tensor_check = _tensor_check(tensors)
+        elif _has_tensor_check():
+            # A check that has just failed minds something that does not matter here, such as `requires_grad`.
+            self._tensor_check = None if self._tensor_check else _tensor_check(tensors)
 
 
 def _tensor_check(tensors: list[Any]) -> Callable[..., bool]:

@@ -29,7 +29,13 @@ __all__ = ["SGD", "Adam", "AdamW"]
 
 def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     """PyTorch's wrapper for hooks and the profiler takes half as long as a small step, so it is used only on demand."""
-    watched = torch._disable_dynamo(torch.optim.Optimizer.profile_hook_step(step))
+    hooked = torch.optim.Optimizer.profile_hook_step(step)
+
+    @torch._disable_dynamo  # type: ignore[untyped-decorator]
+    def watched(self: _DropIn, *args: Any, **kwargs: Any) -> Any:
+        # PyTorch has put the hooks around a subclass's own `step` already.
+        return (hooked if type(self).step is wrapper else step)(self, *args, **kwargs)
+
     is_profiling, is_compiling = torch.autograd._profiler_enabled, torch.compiler.is_compiling
     # `torch.compile` may run this frame as it is, and still trace those that it calls.
     is_tracing_calls = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: True)

@@ -50,7 +50,7 @@ def completed(
     """The entry as a step needs it, with `step` as an int; `given` is left alone. What fits is shared unless `copy`."""
     found = [name for name in moments if given.get(name) is not None]
     # AMSGrad may be switched on at any time, and PyTorch's SGD does not count its steps.
-    optional = ("max_exp_avg_sq", "step") if "momentum_buffer" in moments else ("max_exp_avg_sq",)
+    optional = ("max_exp_avg_sq", "step") if rule.counts_from_state else ("max_exp_avg_sq",)
     if found and (missing := [n for n in ("step", *moments) if given.get(n) is None and n not in optional]):
         raise ValueError(f"the state of {parameter.label}: got {found[0]!r} without {missing[0]!r}, expected both")
     steps = check_number(given.get("step", len(found)), f"the step of {parameter.label}", high=2.0**53)

@@ -197,6 +197,18 @@ def test_a_step_hook_runs_once_on_its_side_of_the_update(kind):
     assert seen == [4 if kind.endswith("pre") else 5]
 
 
+def test_a_hook_runs_once_around_the_step_of_a_subclass():
+    class Own(pytorch.Adam):
+        def step(self, closure=None):
+            super().step(closure)
+            calls.append("step")
+
+    opt, calls = Own(weights()), []
+    opt.register_step_post_hook(lambda *_: calls.append("hook"))
+    run([opt], [0])
+    assert calls == ["step", "hook"]
+
+
 def test_a_pre_hook_can_replace_the_arguments():
     opt = pytorch.Adam(weights())
     opt.register_step_pre_hook(lambda _, args, __: (args, {"closure": lambda: 7}))
@@ -294,12 +306,13 @@ def test_a_channels_last_model_trains_as_with_pytorch(place):
     assert_agree(*pair)
 
 
+@everywhere
 @pytest.mark.parametrize("has_check", [True, False])
 @pytest.mark.parametrize("what", ["gradient", "layout", "address"])
-def test_memory_may_change_between_steady_steps(what, has_check, monkeypatch):
+def test_memory_may_change_between_steady_steps(what, has_check, place, monkeypatch):
     assert survey._has_tensor_check(), "the quick check does not work with this PyTorch"
     monkeypatch.setattr(survey, "_has_tensor_check", lambda: has_check)
-    pair = twins("AdamW", lambda: weights(shapes=[(6, 6), (6, 6)]))
+    pair = twins("AdamW", lambda: weights(place=place, shapes=[(6, 6), (6, 6)]), foreach=False)
     run(pair)
     for opt in pair:
         p = parameters(opt)[1]
