@@ -71,7 +71,7 @@ def compare(model: Any, batches: torch.Tensor, lr: float, dtypes: list[str]) -> 
         print(f"{step:4}", *(f"{loss:16.5f}" for loss in row))
     if "float32" not in dtypes:
         return True
-    gap = (torch.tensor(curves["torch float32"]) - torch.tensor(curves["Tercet float32"])).abs().max().item()
+    gap = float((torch.tensor(curves["torch float32"]) - torch.tensor(curves["Tercet float32"])).abs().max())
     print(f"float32: the losses differ by at most {gap:.1e}; {TOLERANCE:.0e} is allowed")
     return gap <= TOLERANCE
 
