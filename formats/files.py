@@ -35,7 +35,8 @@ def _detect(head: bytes) -> str:
         return "npz"
     if len(head) >= 9 and re.match(r"\s*([\[{]|$)", gocunets.text_of(head)):
         return "gocunets"
-    if head[8:9] == b"{":
+    # An enormous length, unless it is text.
+    if head[8:9] == b"{" and not re.match(rb"[\s -~]{8}", head):
         return "safetensors"
     if len(head) < 9:
         raise Refusal(f"it is truncated: got {len(head)} bytes, too few for any weight file" if head else "it is empty")

@@ -36,6 +36,8 @@ _MAX_HEADER = 10_000
 _MAX_TEXT = 65_535
 # Deflate cannot do better.
 _MAX_RATIO = 1032
+# The end record: its mark, the count of members, and the comment's length. The count stops at `_MANY`.
+_END, _MANY = struct.Struct("<4s6xH8xH"), 0xFFFF
 _FIELDS = {"descr": r"""['"]([^'"]*)['"]""", "fortran_order": "(True|False)", "shape": r"\(([^()]*)\)"}
 
 
@@ -113,11 +115,19 @@ def _tensor(source: Source, archive: zipfile.ZipFile, member: zipfile.ZipInfo, n
     return tensor.rearranged(shape, np.transpose) if is_fortran else tensor
 
 
+def _check_complete(source: Source, archive: zipfile.ZipFile) -> None:
+    """zipfile accepts a comment that is cut short, and a damaged directory that hides members."""
+    mark, count, length = _END.unpack(source.read_at(source.size - len(archive.comment) - _END.size, _END.size))
+    if mark != b"PK\5\6" or length != len(archive.comment) or count not in (len(archive.infolist()), _MANY):
+        raise Refusal("the archive is truncated or damaged: its last record does not match its directory")
+
+
 def read(source: Source) -> Contents:
     weights = {}
     with _unpacking():
         archive = zipfile.ZipFile(source)
-        members = [member for member in archive.infolist() if not member.filename.endswith("/")]
+        _check_complete(source, archive)
+        members = [member for member in archive.infolist() if member.file_size or not member.filename.endswith("/")]
         if any(member.filename.endswith(".pkl") for member in members):
             raise Refusal(PICKLE)
         if sum(member.compress_size for member in members) > source.size:

@@ -43,11 +43,12 @@ def parse(text: str | bytes, what: str, parse_int: Callable[[str], Any] | None =
         value = json.loads(text, object_pairs_hook=_without_repeats, parse_int=parse_int)
     except Refusal:
         raise
+    except json.JSONDecodeError as error:
+        content = error.doc.rstrip()
+        may_be_cut = error.msg.startswith("Unterminated") or error.pos >= len(content) or not content.endswith("}")
+        raise Refusal(f"{what} is {'truncated or ' * may_be_cut}not valid JSON: {error}") from None
     except ValueError as error:
-        is_cut = isinstance(error, json.JSONDecodeError) and (
-            error.msg.startswith("Unterminated") or not text.rstrip().endswith("}")  # type: ignore[arg-type]
-        )
-        raise Refusal(f"{what} is {'truncated or ' * is_cut}not valid JSON: {error}") from None
+        raise Refusal(f"{what} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise Refusal(f"{what} is {shown(value)}, expected a JSON object")
     return value

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from ..kernels.dtypes import Array
+from ..kernels.dtypes import BOOL, UINT8, Array
 from .refusal import Refusal, naming, shown
 from .streams import chunks, is_path, os_errors_naming, read_up_to
 from .tensor import bytes_of
@@ -81,7 +81,8 @@ class Source:
                         marks.append(zlib.crc32(bytes_of(piece), marks[-1]))
                         if first is not None and first[len(marks) - 1] != marks[-1]:
                             raise self._changed()
-                        yield piece
+                        # Kernels expect booleans to be 0 or 1.
+                        yield piece.view(UINT8) != 0 if piece.dtype == BOOL else piece
                 except Refusal:
                     if first is None:
                         raise

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..devices.foreign import view_of
 from ..devices.view import View, download, upload
-from ..kernels.dtypes import BOOL, RAW, Array, DType
+from ..kernels.dtypes import RAW, Array, DType
 from ..kernels.layout import Layout, Shape
 from ..matrix.indexing import sliced
 from ..matrix.values import MAX_AXES
@@ -109,10 +109,8 @@ def bytes_of(piece: Array) -> memoryview:
 
 
 def from_bytes(data: bytes, dtype: DType) -> Array:
-    values = np.frombuffer(data, np.uint8)
-    if dtype == BOOL:
-        return np.asarray(values != 0)
-    return values.view(dtype) if dtype.isnative else values.view(dtype).astype(dtype.newbyteorder("="))
+    values = np.frombuffer(data, np.uint8).view(dtype)
+    return values if dtype.isnative else values.astype(dtype.newbyteorder("="))
 
 
 def checked_shape(lengths: Any, what: str) -> Shape:
