@@ -52,32 +52,37 @@ def test_a_value_goes_to_a_neighbour_as_often_as_it_is_near(device, dtype, low, 
     assert abs(np.mean(p == high) - part) < 4 * (part * (1 - part) / count) ** 0.5
 
 
-@on("numpy")
-def test_noise_is_independent_between_tensors_steps_seeds_and_neighbours(device):
-    count = 1 << 14
+#: Within a block any two draws are independent, but not all together. So each block gives one sample.
+SAMPLES = 1 << 14
+PLACES = 256 * np.arange(SAMPLES) + np.random.default_rng(0).integers(128, size=SAMPLES)
 
-    def coins(seed):
-        params = put(device, *[np.ones(count, "bfloat16")] * 2)
+
+def assert_uncorrelated(rows):
+    assert np.abs(np.corrcoef(rows) - np.eye(len(rows))).max() < 4.5 / SAMPLES**0.5
+
+
+@on("cpu")
+def test_noise_is_independent_between_tensors_steps_seeds_and_neighbours(device):
+    ones, rows = np.ones(256 * SAMPLES, "bfloat16"), []
+    grads = put(device, np.full(ones.size, -(2.0**-8), np.float32)) * 2
+    for seed in (0, 1, 2**32):
+        params = put(device, ones, ones)
         opt = SGD(params, lr=1.0, rounding="stochastic", seed=seed)
         for _ in range(3):
-            opt.step(put(device, *[np.full(count, -(2.0**-8), np.float32)] * 2))
+            opt.step(grads)
             for p in params:
-                yield wide(p.numpy())
-                p.copy_from(np.ones(count, "bfloat16"))
-
-    rows = [*coins(0), *coins(1), *coins(2**32)]
-    rows += [np.roll(rows[0], shift) for shift in (1, 2, 256, 4096)]
-    assert np.abs(np.corrcoef(rows) - np.eye(len(rows))).max() < 4.5 / count**0.5
+                rows.append(wide((coins := p.numpy())[PLACES]))
+                p.copy_from(ones)
+    assert_uncorrelated(rows + [wide(coins[(PLACES + shift) % ones.size]) for shift in (1, 2, 128, 256, 4096)])
 
 
-@on("numpy")
+@on("cpu")
 def test_a_weight_and_its_moments_round_independently(device):
-    count = 1 << 14
-    (p,) = put(device, np.ones(count, "bfloat16"))
+    p, g = put(device, np.ones(256 * SAMPLES, "bfloat16"), np.full(256 * SAMPLES, 1.3, np.float32))
     opt = Adam([p], lr=2e-3, amsgrad=True, rounding="stochastic", state_dtype="bfloat16")
-    opt.step(put(device, np.full(count, 1.3, np.float32)))
-    rows = [wide(p.numpy()), *(wide(value) for name, value in state_of(opt).items() if name != "step")]
-    assert np.abs(np.corrcoef(rows) - np.eye(4)).max() < 4.5 / count**0.5
+    opt.step([g])
+    moments = [value for name, value in state_of(opt).items() if name != "step"]
+    assert_uncorrelated([wide(array[PLACES]) for array in (p.numpy(), *moments)])
 
 
 @on("cpu")
