@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import zlib
 from collections.abc import Callable, Mapping
@@ -74,14 +75,14 @@ def _read_checkpoint(source: Source, header: Header) -> Contents:
         )
     entries = safetensors.read_entries(source, header)
     record, checksums = (plain.parse(header.metadata.get(key, ""), key) for key in (_CONTENTS, _CHECKSUMS))
-    if wrong := [name for name in entries if not re.fullmatch("[0-9a-f]{8}", str(checksums.get(name)))]:
+    if wrong := [name for name in entries if not re.fullmatch('"[0-9a-f]{8}"', json.dumps(checksums.get(name)))]:
         raise Refusal(f"{_CHECKSUMS} has no checksum for {listed(wrong)}")
     notes = _weight_notes(record.get("weights"), entries)
     entries |= {
         name: _as_complex(name, entries[name], note["dtype"]) for name, note in notes.items() if "dtype" in note
     }
     tensors = {name: _tensor(source, name, entry, int(checksums[name], 16)) for name, entry in entries.items()}
-    weights = {name: layouts.marked(tensors[name], note.get("layout"), shown(name)) for name, note in notes.items()}
+    weights = {name: layouts.marked(tensors.pop(name), note.get("layout"), shown(name)) for name, note in notes.items()}
     return Contents(weights, *plain.metadata_and_sections(record, tensors), f"Tercet checkpoint, version {version}")
 
 

@@ -96,7 +96,8 @@ def tagged(value: Any, store: Callable[[Tensor, Path], str], path: Path = ()) ->
     return {"$float": repr(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def untagged(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+def untagged(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """Each tensor is taken out of `tensors`, so that a small file cannot convert into a huge one."""
     if isinstance(value, list):
         return [untagged(item, tensors) for item in value]
     if not isinstance(value, dict):
@@ -106,11 +107,11 @@ def untagged(value: Any, tensors: Mapping[str, Tensor]) -> Any:
     if len(value) == 1 and value.get("$float") in ("nan", "inf", "-inf"):
         return float(value["$float"])
     if len(value) == 1 and isinstance(name := value.get("$tensor"), str) and name in tensors:
-        return tensors[name]
-    raise Refusal(f"got the tag {shown(value)}, expected $float, or $tensor with the name of a tensor in the file")
+        return tensors.pop(name)
+    raise Refusal(f"got the tag {shown(value)}, expected $float, or $tensor with the name of an unused tensor")
 
 
-def metadata_and_sections(record: dict[str, Any], tensors: Mapping[str, Tensor]) -> tuple[Any, dict[str, Any]]:
+def metadata_and_sections(record: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[Any, dict[str, Any]]:
     """From the record that a checkpoint or an archive keeps of them."""
     metadata, sections = untagged(record.get("metadata", {}), {}), untagged(record.get("sections", {}), tensors)
     for name, value in (("metadata", metadata), ("sections", sections)):

@@ -125,7 +125,8 @@ def header_bytes(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> 
     end = 0
     for name, tensor in tensors.items():
         start, end = end, end + tensor.nbytes
-        header[name] = {"dtype": CODES[tensor.dtype.name], "shape": tensor.shape, "data_offsets": [start, end]}
+        shape = checked_shape(list(tensor.shape), f"the shape of {shown(name)}")
+        header[name] = {"dtype": CODES[tensor.dtype.name], "shape": shape, "data_offsets": [start, end]}
     text = plain.dump(header).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > _MAX_HEADER:

@@ -123,6 +123,8 @@ def test_keys_and_sections_that_a_later_release_adds_are_passed_over():
         ({"weights": [{"name": "w", "dtype": "complex128"}]}, "pairs of float64"),
         ({"metadata": [1]}, "its metadata"),
         ({"metadata": {"a": {"$tensor": "w"}}}, "the tag"),
+        ({"sections": {"a": {"$tensor": "w"}}}, "an unused tensor"),
+        ({"weights": [], "sections": {"a": [{"$tensor": "w"}] * 2}}, "an unused tensor"),
         ({"sections": {"a": {"$code": "x"}}}, "the tag"),
     ],
 )
@@ -130,8 +132,11 @@ def test_a_wrong_record_is_refused_although_its_checksum_matches(change, cause):
     assert_refused(with_record(SMALL, lambda record: record.update(change)), cause)
 
 
-def test_a_tensor_without_a_checksum_is_refused():
-    assert_refused(resealed(SMALL, lambda metadata: metadata.update({"tercet.checksums": "{}"})), "no checksum for 'w'")
+@pytest.mark.parametrize("checksums", ["{}", '{"w":12345678}'])
+def test_a_tensor_without_a_checksum_is_refused(checksums):
+    assert_refused(
+        resealed(SMALL, lambda metadata: metadata.update({"tercet.checksums": checksums})), "no checksum for 'w'"
+    )
 
 
 def plain(data=bytes(8), **changes):

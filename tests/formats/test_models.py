@@ -194,6 +194,7 @@ def looped():
         ({"model": {"w": np.array([None])}}, TypeError, r"model\['w'\]: got dtype object"),
         ({"model": {"__metadata__": np.zeros(2)}}, ValueError, "reserves the name"),
         ({"model": {"\udc80": np.zeros(2)}}, ValueError, "valid Unicode"),
+        ({"model": {"w": np.zeros((1,) * 32, complex)}}, ValueError, "the shape of 'w': got 33 axes"),
         ({"optimizer": LossScaler()}, TypeError, "optimizer: got LossScaler"),
         ({"metadata": [1]}, TypeError, "metadata: got list"),
         ({"metadata": {"a": [np.zeros(2)]}}, TypeError, r"metadata\['a'\]\[0\]: got ndarray"),
