@@ -1,6 +1,6 @@
 """Fused optimizers from one kernel definition, with the same bits on CPU, CUDA and OpenCL."""
 
-from . import optim
+from . import nn, optim
 from .devices import Device, DeviceError
 from .devices.registry import get_device, get_num_threads, list_devices, set_num_threads
 from .formats.calls import load, read_weights, save
@@ -50,6 +50,7 @@ __all__ = [
     "maximum",
     "minimum",
     "multiply",
+    "nn",
     "one_hot",
     "optim",
     "power",

@@ -9,7 +9,7 @@ from ..kernels.layout import Layout
 from ..kernels.map import Operands
 from ..kernels.rules import AdamRule
 from ..kernels.update import Update, coefficient_row, row_packer, update_map
-from . import checks
+from . import checks, recording
 from .foreign import is_instance, mark_written, view_of
 from .overlap import find_overlap, overlaps, same_elements
 from .protocol import Device
@@ -58,6 +58,7 @@ class AdamKernel:
         For a 16-bit `p` the moments are float32, and `master` may give a float32 array (zeros at first) that keeps
         updates too small for `p` to hold.
         """
+        recording.forbid("the bare Adam kernel")
         options = _DEFAULTS | {
             "lr": checks.check_number(lr, "lr"),
             "betas": checks.check_betas(betas, "betas"),

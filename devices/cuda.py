@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import groupby
 from typing import Any
 
 import cupy
@@ -177,9 +178,14 @@ class CudaDevice(Device):
         return _KernelCall(self.turn, program, launch.groups, table, tuple(buffers))
 
     def batch(self, commands: Sequence[Command]) -> Command:
-        calls = [command for command in commands if isinstance(command, _KernelCall)]
-        if len(calls) < max(2, len(commands)):
-            return super().batch(commands)
+        """A CUDA graph for each run of kernels; CuPy cannot capture the cuBLAS calls between them."""
+        parts: list[Command] = []
+        for is_kernel, group in groupby(commands, lambda command: isinstance(command, _KernelCall)):
+            run: list[Any] = list(group)
+            parts += [self._graph(run)] if is_kernel and len(run) > 1 else run
+        return parts[0] if len(parts) == 1 else super().batch(parts)
+
+    def _graph(self, calls: Sequence[_KernelCall]) -> Command:
         with self.turn:
             recorder = cupy.cuda.Stream(non_blocking=True)
             recorder.begin_capture()

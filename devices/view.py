@@ -13,6 +13,7 @@ from ..kernels.evaluate import host_array
 from ..kernels.kernel import Kernel, Launch
 from ..kernels.layout import Layout
 from ..kernels.map import Map, Operands
+from . import recording
 from .protocol import Buffer, Command, Device, out_of_memory
 
 _ARENA_ALIGNMENT = 64
@@ -60,8 +61,8 @@ class Call:
         self.commands: dict[tuple[Any, ...], Command] = {}
 
     def run(self, buffers: Sequence[Buffer], scalars: bytes = b"") -> None:
-        if not self._is_flat:
-            self._device.bind(self._program, self._launch, buffers, scalars)()
+        if not self._is_flat or recording.current.commands is not None:
+            recording.submit(self._device, self._device.bind(self._program, self._launch, buffers, scalars))
             return
         key = (*[buffer[1] for buffer in buffers], scalars)
         command = self.commands.get(key)
@@ -118,7 +119,7 @@ def bind_map(definition: Map, arrays: Sequence[View], scalars: Sequence[Any] = (
 
 def run_map(definition: Map, arrays: Sequence[View], scalars: Sequence[Any] = ()) -> None:
     if command := bind_map(definition, arrays, scalars):
-        command()
+        recording.submit(arrays[0].device, command)
 
 
 def fill(target: View, bits: int) -> None:
@@ -138,6 +139,7 @@ def dense_copy(source: View, dtype: np.dtype[Any] | None = None) -> View:
 
 def as_host_array(view: View) -> Array:
     """A NumPy array that shares a view of host memory."""
+    recording.forbid("sharing memory with NumPy")
     view.device.synchronize()
     array = host_array(view.buffer.address, view.layout, view.buffer.handle)
     array.flags.writeable = view.writeable
@@ -145,6 +147,7 @@ def as_host_array(view: View) -> Array:
 
 
 def download(view: View) -> Array:
+    recording.forbid("reading to the host")
     out = np.empty(view.layout.shape, view.layout.dtype)
     if out.size and view.device.info.memory == "host":
         out[...] = as_host_array(view)
@@ -156,6 +159,7 @@ def download(view: View) -> Array:
 
 def upload(target: View, array: Array) -> None:
     """Copy a host array of the view's shape and dtype into it."""
+    recording.forbid("copying from the host")
     if array.size == 0:
         return
     if not target.layout.is_dense and target.device.info.memory == "host":

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .convert import INFINITY, MAGNITUDE, to_half
-from .dtypes import FLOAT32, HALVES, INT8, INT16, INT32, DType, arithmetic, is_bfloat16
+from .dtypes import FLOAT32, HALVES, INT8, INT16, DType, arithmetic, is_bfloat16
 from .functions import maximum, minimum
 from .graph import Value, bitcast, bits_of, cast, where
 from .trace import Stream, Trace

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..devices.overlap import find_overlap
 from ..devices.protocol import Device, out_of_memory
+from ..devices.recording import current as _recording
 from ..devices.view import Call, View
 from ..kernels.dtypes import FLOAT32, FLOAT64, DType
 from ..kernels.kernel import Kernel
@@ -113,7 +114,7 @@ class Operation(ABC):
         if call is None:
             return results
         # A command is remembered only for addresses that have passed the checks below.
-        if command := call.commands.get((*addresses, scalars)):
+        if (command := call.commands.get((*addresses, scalars))) and _recording.commands is None:
             command()
             return results
         if outs:

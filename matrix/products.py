@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+from ..devices import recording
 from ..devices.checks import check_same_device
 from ..devices.overlap import overlaps
 from ..devices.protocol import Device
@@ -79,7 +80,7 @@ def matmul(a: View, b: View, out: View | None = None) -> View:
     else:
         result = allocate(device, layout)
     if is_large and (vendor := device.gemm(result[1:3], a[1:3], b[1:3])):
-        vendor()
+        recording.submit(device, vendor)
     elif call is not None:
         sums = result if partials is None else allocate(device, partials)
         call.run((a.buffer, b.buffer, sums.buffer))

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 from numpy.exceptions import AxisError
 
-from ..devices.view import View, allocate, download, program, run_map
+from ..devices.view import Call, View, allocate, download, run_map
 from ..kernels import folds, functions
 from ..kernels.convert import convert
 from ..kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, arithmetic
 from ..kernels.graph import Value, cast
-from ..kernels.kernel import Schedule
 from ..kernels.layout import Layout, Shape
-from ..kernels.map import Map, Part
+from ..kernels.map import Map
 from ..kernels.reduce import POSITION, Reduction, Rows, Totals, count_chunks, split_axes
 from ..kernels.trace import Trace
 from .operands import check_dtype
@@ -48,19 +47,17 @@ def as_axes(axis: Any, rank: int, argument: str = "axis") -> Shape:
 
 @lru_cache(maxsize=4096)
 def _plan(
-    reduction: Reduction, layouts: tuple[Layout, ...], axes: Shape, schedule: Schedule
-) -> tuple[int, list[Layout], list[Part]]:
+    reduction: Reduction, layouts: tuple[Layout, ...], axes: Shape, device: Any
+) -> tuple[int, list[Layout], list[Call]]:
     order = (*(axis for axis in range(len(layouts[0].shape)) if axis not in axes), *sorted(axes))
-    rows = Rows([layout.permuted(order) for layout in layouts], len(axes))
+    rows, schedule = Rows([layout.permuted(order) for layout in layouts], len(axes)), device.info.schedule
     count, length = split_axes(rows.layouts[0], len(axes))
     if count_chunks(length) == 1:
-        return length, [], reduction.only.plan([rows], schedule)
-    partials = [Layout.dense(dtype, (count, count_chunks(length))) for dtype in reduction.partial_dtypes]
-    return (
-        length,
-        partials,
-        reduction.first.plan([rows], schedule) + reduction.second.plan([Rows(partials, 1)], schedule),
-    )
+        partials, parts = [], reduction.only.plan([rows], schedule)
+    else:
+        partials = [Layout.dense(dtype, (count, count_chunks(length))) for dtype in reduction.partial_dtypes]
+        parts = reduction.first.plan([rows], schedule) + reduction.second.plan([Rows(partials, 1)], schedule)
+    return length, partials, [Call(device, kernel, launch) for kernel, launch, _ in parts]
 
 
 def reduce(
@@ -89,7 +86,7 @@ def _run(
     reduction: Reduction, inputs: Sequence[View], axes: Shape, outputs: list[View], scalars: Sequence[Any]
 ) -> None:
     device = inputs[0].device
-    length, partial_layouts, parts = _plan(reduction, tuple(view.layout for view in inputs), axes, device.info.schedule)
+    length, partial_layouts, calls = _plan(reduction, tuple([view.layout for view in inputs]), axes, device)
     partials = [allocate(device, layout) for layout in partial_layouts]
     if partials:
         passes = [
@@ -98,8 +95,8 @@ def _run(
         ]
     else:
         passes = [([*inputs, *outputs], reduction.only.pack([*scalars, length]))]
-    for (kernel, launch, _), (arrays, packed) in zip(parts, passes):
-        device.bind(program(device, kernel), launch, [view.buffer for view in arrays], packed)()
+    for call, (arrays, packed) in zip(calls, passes):
+        call.run([view.buffer for view in arrays], packed)
 
 
 def check_not_empty(name: str, shape: Shape, axes: Shape) -> None:

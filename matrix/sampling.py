@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..devices import recording
 from ..devices.checks import check_count, check_number
 from ..devices.view import View, run_map
 from ..kernels import random
@@ -43,6 +44,8 @@ def _rounded_down(value: Value, half: DType) -> Value:
 
 
 def _key(seed: Any, is_normal: bool) -> int:
+    if seed is None:
+        recording.forbid("drawing fresh random numbers")
     return random.step_key(secrets.randbits(63) if seed is None else check_count(seed, "seed"), is_normal)
 
 

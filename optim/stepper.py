@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..devices import recording
 from ..devices.foreign import is_instance, mark_written, view_of
 from ..devices.protocol import Command
 from ..devices.survey import Survey, Surveyor
@@ -90,6 +91,7 @@ class Stepper:
             parameter.steps = 0
 
     def step(self, gradients: list[Any], now: Conditions) -> StepResult:
+        recording.forbid("an optimizer's step")
         if self._in_doubt is not None:
             _ = self.steps
         if not self._is_watching:

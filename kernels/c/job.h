@@ -57,13 +57,15 @@ OUTLINE i64 locate(WORDS walk, i64 index) {
 #define WRITE_WIDENED(type, n) SHORT_SIMD for (int i = 0; i < count; i++) m##n[start + i] = (type)a##n[i];
 #define EACH_ROW(type, n, copy) { \
     const i64 length = walk##n[1], stride = walk##n[2]; \
-    i64 left = length - start % length; \
-    for (int done = 0; done < count; left = length) { \
-        GLOBAL type *row = m##n + locate(walk##n, start + done); \
+    const i64 height = walk##n[0] > 1 ? walk##n[3] : 1, pitch = walk##n[0] > 1 ? walk##n[4] : 0; \
+    i64 skipped = start % length, y = start / length % height; \
+    GLOBAL type *row = m##n + locate(walk##n, start); \
+    for (int done = 0;; skipped = 0) { \
         type *lanes = a##n + done; \
-        const int run = (int)MIN(left, (i64)(count - done)); \
+        const int run = (int)MIN(length - skipped, (i64)(count - done)); \
         copy \
-        done += run; \
+        if ((done += run) == count) break; \
+        if (++y < height) row += pitch - skipped * stride; else y = 0, row = m##n + locate(walk##n, start + done); \
     } \
 }
 #define READ_STRIDED(type, n) OPEN_STRIDED(type, n) EACH_ROW(type, n, \

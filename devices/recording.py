@@ -1,0 +1,53 @@
+"""Recording: a thread's commands are collected instead of run, to be replayed as one."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from .protocol import Command, Device
+
+Result = TypeVar("Result")
+
+
+class RecordingError(RuntimeError):
+    """Something was done during a recording that a replay could not repeat."""
+
+
+class _Current(threading.local):
+    device: Device | None = None
+    commands: list[Command] | None = None
+
+
+current = _Current()
+
+
+def submit(device: Device, command: Command) -> None:
+    """Run a command, or add it to the recording."""
+    if current.commands is None:
+        command()
+    elif current.device is not None and device.info is current.device.info:
+        current.commands.append(command)
+    else:
+        raise RecordingError(f"work for device {device} cannot join a recording on device {current.device}")
+
+
+def forbid(action: str) -> None:
+    if current.commands is not None:
+        raise RecordingError(
+            f"{action} cannot be replayed, so it is not allowed while a step is recorded; "
+            f"keep to Matrix operations in forward and backward, or train with record=False"
+        )
+
+
+def record(device: Device, work: Callable[[], Result]) -> tuple[Command, Result]:
+    """Call `work` without running its commands. Each replay runs them on the very memory that `work` used."""
+    forbid("another recording")
+    commands: list[Command] = []
+    current.device, current.commands = device, commands
+    try:
+        result = work()
+    finally:
+        current.device = current.commands = None
+    return device.batch(commands), result

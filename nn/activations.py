@@ -1,0 +1,118 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..devices.checks import check_count, check_number
+from ..kernels.dtypes import arithmetic
+from ..matrix.functions import exp, log, softmax, tanh, where
+from ..matrix.fused import FusedKernel, kernel
+from ..matrix.matrix import Matrix
+from .arrays import as_gradient, empty_like, saved
+from .layer import Layer
+
+
+class _Elementwise(Layer):
+    """A function whose slope follows from its output."""
+
+    _function: FusedKernel
+    _chain: FusedKernel
+
+    def forward(self, x: Matrix) -> Matrix:
+        self._output: Matrix = self._function(x, out=empty_like(x))
+        return self._output
+
+    def backward(self, gradient: Matrix) -> Matrix:
+        y = saved(self, "_output")
+        result: Matrix = self._chain(as_gradient(self, gradient, y), y, out=empty_like(y))
+        return result
+
+
+class ReLU(_Elementwise):
+    """max(x, 0)."""
+
+    _function = kernel(lambda x: where(x < 0, 0, x))
+    _chain = kernel(lambda g, y: where(y <= 0, 0, g))
+
+
+class Sigmoid(_Elementwise):
+    """1 / (1 + exp(-x))."""
+
+    _function = kernel(lambda x: 1 / (1 + exp(-x)))
+    _chain = kernel(lambda g, y: g * (1 - y) * y)
+
+
+class Tanh(_Elementwise):
+    """The hyperbolic tangent."""
+
+    _function = kernel(lambda x: tanh(x))
+    _chain = kernel(lambda g, y: g * (1 - y * y))
+
+
+@kernel
+def _leak(value: Any, x: Any, slope: Any) -> Any:
+    return where(x > 0, value, value * slope)
+
+
+class LeakyReLU(Layer):
+    """x above zero, and `negative_slope` times x elsewhere."""
+
+    def __init__(self, negative_slope: float = 0.01) -> None:
+        self.negative_slope = check_number(negative_slope, "negative_slope", -math.inf, above=True)
+
+    def forward(self, x: Matrix) -> Matrix:
+        self._input = x
+        return self.backward(x)
+
+    def backward(self, gradient: Matrix) -> Matrix:
+        x = saved(self, "_input")
+        result: Matrix = _leak(as_gradient(self, gradient, x), x, self.negative_slope, out=empty_like(x))
+        return result
+
+
+_total_product = kernel(lambda g, y: g * y, reduce="sum")
+_softmax_chain = kernel(lambda g, y, total: y * (g - total))
+_total_exp = kernel(lambda x, peak: exp(x - peak), reduce="sum")
+_log_share = kernel(lambda x, peak, total: x - peak - log(total))
+_log_softmax_chain = kernel(lambda g, y, total: g - exp(y) * total)
+
+
+class _AlongAxis(Layer):
+    def __init__(self, axis: int = -1) -> None:
+        self.axis = check_count(axis, "axis", -32, 31)
+
+
+class Softmax(_AlongAxis):
+    """exp(x) over its sum along an axis."""
+
+    def forward(self, x: Matrix) -> Matrix:
+        self._output = softmax(x, self.axis)
+        return self._output
+
+    def backward(self, gradient: Matrix) -> Matrix:
+        y = saved(self, "_output")
+        gradient = as_gradient(self, gradient, y)
+        total = _total_product(gradient, y, axis=self.axis, keepdims=True)
+        result: Matrix = _softmax_chain(gradient, y, total)
+        return result
+
+
+class LogSoftmax(_AlongAxis):
+    """The logarithm of the softmax, without overflow or underflow."""
+
+    def forward(self, x: Matrix) -> Matrix:
+        peak = x.max(self.axis, keepdims=True)
+        # A wide peak makes the sum wide too: float16 cannot hold one over many classes.
+        peak = peak if peak.dtype == arithmetic(x.dtype) else peak.astype(arithmetic(x.dtype))
+        total = _total_exp(x, peak, axis=self.axis, keepdims=True)
+        self._output: Matrix = _log_share(x, peak, total, out=empty_like(x))
+        return self._output
+
+    def backward(self, gradient: Matrix) -> Matrix:
+        y = saved(self, "_output")
+        gradient = as_gradient(self, gradient, y)
+        total = gradient.sum(self.axis, arithmetic(y.dtype), keepdims=True)
+        result: Matrix = _log_softmax_chain(gradient, y, total, out=empty_like(y))
+        return result

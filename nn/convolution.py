@@ -1,0 +1,139 @@
+"""Convolution. Each of its three passes is one product over a window view, with no unfolded copy of the image."""
+
+from __future__ import annotations
+
+import math
+from functools import cache, lru_cache
+from typing import Any
+
+from ..devices.checks import check_count, check_flag
+from ..devices.protocol import Device
+from ..devices.view import Call, allocate
+from ..kernels.contract import Contract, Factor, split_depth
+from ..kernels.dtypes import DType, arithmetic
+from ..kernels.graph import Value
+from ..kernels.layout import Layout
+from ..kernels.trace import Trace
+from ..matrix.matrix import Matrix, wrap
+from ..matrix.products import product
+from .arrays import (
+    as_gradient,
+    as_input,
+    channels_last,
+    check_layout,
+    draw_weights,
+    from_channels_last,
+    gradient_of,
+    new_parameter,
+    saved,
+)
+from .layer import Layer, fresh_key
+from .windows import Windows, as_pair
+
+
+@cache
+def _product_plus_bias(dtype: DType) -> Contract:
+    def epilogue(trace: Trace, total: Value) -> None:
+        trace.stream(dtype).store(total + trace.stream(dtype).load())
+
+    return Contract(dtype, dtype, arithmetic(dtype), epilogue)
+
+
+@lru_cache(maxsize=1024)
+def _plan(a: Layout, b: Layout, bias: Layout | None, device: Any) -> tuple[Call, Layout]:
+    rows, columns, compute = math.prod(a.shape[:3]), b.shape[-1], arithmetic(a.dtype)
+    parts, depth = split_depth(rows * columns, math.prod(a.shape[3:]))
+    sums = Layout.dense(compute if parts > 1 else a.dtype, (parts, rows, columns))
+    factors = [Factor.of(a, 3, 3), Factor.of(b, 3, 1), Factor.of(sums)]
+    definition = product(a.dtype, a.dtype, compute, sums.dtype)
+    if bias is not None and parts == 1:
+        definition, factors = _product_plus_bias(a.dtype), [*factors, Factor.of(bias.broadcast(sums.shape))]
+    kernel, launch, _ = definition.plan(factors, device.info.schedule, depth)
+    return Call(device, kernel, launch), sums
+
+
+def _contract(a: Matrix, b: Matrix, bias: Matrix | None = None) -> Matrix:
+    """Sums over the last three axes of `a` and the first three of `b`."""
+    shape = (*a.shape[:3], b.shape[-1])
+    if 0 in shape or 0 in a.shape:
+        return Matrix.zeros(shape, a.dtype, a.device)
+    call, layout = _plan(a._view.layout, b._view.layout, None if bias is None else bias._view.layout, a.device)
+    sums = wrap(allocate(a.device, layout))
+    is_whole = len(sums) == 1
+    call.run([x._view.buffer for x in (a, b, sums, *([bias] if is_whole and bias is not None else []))])
+    if is_whole:
+        return sums.reshape(shape)
+    total = sums.sum(0) if bias is None else sums.sum(0) + bias
+    return (total if total.dtype == a.dtype else total.astype(a.dtype)).reshape(shape)
+
+
+class Conv2d(Layer):
+    """PyTorch's cross-correlation. The weight is (out_channels, in_channels, rows, columns) in both layouts."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | tuple[int, int],
+        stride: int | tuple[int, int] = 1,
+        padding: int | tuple[int, int] = 0,
+        dilation: int | tuple[int, int] = 1,
+        *,
+        bias: bool = True,
+        layout: str = "NCHW",
+        dtype: object = "float32",
+        device: str | Device | None = None,
+    ) -> None:
+        self.in_channels = check_count(in_channels, "in_channels", 1)
+        self.out_channels = check_count(out_channels, "out_channels", 1)
+        self.kernel_size = as_pair(kernel_size, "kernel_size", 1)
+        self.stride = as_pair(stride, "stride", 1)
+        self.padding = as_pair(padding, "padding", 0)
+        self.dilation = as_pair(dilation, "dilation", 1)
+        self.layout = check_layout(layout)
+        self.weight = new_parameter((self.out_channels, self.in_channels, *self.kernel_size), dtype, device)
+        self.bias = new_parameter((self.out_channels,), dtype, device) if check_flag(bias, "bias") else None
+        self._initialize(fresh_key())
+
+    def _initialize(self, key: int) -> None:
+        draw_weights(self.weight, self.bias, key)
+
+    @property
+    def _windows(self) -> Windows:
+        return Windows(self.kernel_size, self.stride, self.padding, self.dilation)
+
+    def __call__(self, x: Any) -> Matrix:
+        return self.forward(as_input(x, "the input of Conv2d", self.weight))
+
+    def forward(self, x: Matrix) -> Matrix:
+        windows = self._windows
+        image = windows.image(as_input(x, "the input of Conv2d", self.weight), self.layout, self, self.in_channels)
+        self._image, self._padded = image, windows.padded(image, 0)
+        y = _contract(windows.view(self._padded, windows.counts(image)), self.weight.transpose(2, 3, 1, 0), self.bias)
+        self._output = from_channels_last(y, self.layout)
+        return self._output
+
+    def _backward_to_parameters(self, gradient: Matrix) -> None:
+        if type(self).backward is Conv2d.backward:
+            self._fill_gradients(gradient)
+        else:
+            self.backward(gradient)
+
+    def _fill_gradients(self, gradient: Matrix) -> Matrix:
+        g = channels_last(as_gradient(self, gradient, saved(self, "_output")), self.layout)
+        patches = self._windows.view(self._padded, self._windows.counts(self._image))
+        gradient_of(self.weight)[...] = _contract(patches.transpose(3, 4, 5, 0, 1, 2), g).transpose(3, 2, 0, 1)
+        if self.bias is not None:
+            g.sum((0, 1, 2), out=gradient_of(self.bias))
+        return g
+
+    def backward(self, gradient: Matrix) -> Matrix:
+        g = self._fill_gradients(gradient)
+        (batch, height, width, _), (top, left) = self._padded.shape, self._windows.reach
+        # The gradient, spread out by the stride among zeros, is correlated with the mirrored filters.
+        spread = Matrix.zeros((batch, top + height, left + width, self.out_channels), g.dtype, g.device)
+        spread[:, top :: self.stride[0], left :: self.stride[1]][:, : g.shape[1], : g.shape[2]] = g
+        patches = Windows(self.kernel_size, (1, 1), (0, 0), self.dilation).view(
+            spread[:, self.padding[0] :, self.padding[1] :], (self._image.shape[1], self._image.shape[2])
+        )
+        return from_channels_last(_contract(patches, self.weight[:, :, ::-1, ::-1].transpose(2, 3, 0, 1)), self.layout)

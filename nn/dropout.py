@@ -1,0 +1,65 @@
+"""Dropout, with masks that are a function of the seed, the step, the layer's name and each element's index."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from ..devices import recording
+from ..devices.checks import check_number
+from ..devices.view import run_map
+from ..kernels import random
+from ..kernels.dtypes import INT32, INT64, DType, arithmetic
+from ..kernels.graph import cast, where
+from ..kernels.map import Map
+from ..kernels.trace import Trace
+from ..matrix.matrix import Matrix
+from .arrays import as_gradient, saved
+from .layer import Layer, fresh_key
+
+_LEVELS = 1 << 24
+
+
+@cache
+def _masking(dtype: DType) -> Map:
+    """Arrays: the result, the source, and the key and step. Scalars: the level below which to drop, and the factor."""
+    trace = Trace()
+    result, source, counter = trace.stream(dtype), trace.stream(dtype), trace.table(INT64)
+    key = random.threefry(random.words(counter.load(0)), random.words(counter.load(1)))
+    level = cast(random.threefry(key, trace.counter)[0] >> 8, INT32)
+    # A product rather than a choice, so that a dropped NaN stays visible, as in PyTorch.
+    result.store(source.load() * where(level < trace.scalar(INT32), 0, trace.scalar(arithmetic(dtype))))
+    return Map(trace)
+
+
+class Dropout(Layer):
+    """In training, zeroes each element with probability `p` and scales the others by 1 / (1 - p)."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = check_number(p, "p", 0.0, 1.0, below=False)
+        # The key and the count of training passes live on the device, so that a replayed step draws a new mask.
+        self._counter = Matrix([fresh_key(), 0], INT64, "numpy")
+
+    def _reseed(self, key: int, step: int) -> None:
+        self._counter.copy_from(np.array([key, step], INT64))
+
+    def _masked(self, x: Matrix) -> Matrix:
+        result = Matrix.empty(x.shape, x.dtype, x.device)
+        scalars = [round(self.p * _LEVELS), 1 / (1 - self.p) if self.p < 1 else 0.0]
+        run_map(_masking(x.dtype), [result._view, x._view, self._counter._view], scalars)
+        return result
+
+    def forward(self, x: Matrix) -> Matrix:
+        self._input, self._is_masked = x, self.training
+        if not self.training:
+            return x
+        if self._counter.device.info is not x.device.info:
+            recording.forbid("the first pass of a Dropout on a device")
+            self._counter = self._counter.to(x.device)
+        self._counter[1:] += 1
+        return self._masked(x)
+
+    def backward(self, gradient: Matrix) -> Matrix:
+        gradient = as_gradient(self, gradient, saved(self, "_input"))
+        return self._masked(gradient) if self._is_masked else gradient

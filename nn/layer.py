@@ -1,0 +1,225 @@
+"""The base of all layers, and a chain of them."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, TypeVar
+
+from ..devices.checks import check_count, check_flag
+from ..devices.protocol import Device
+from ..devices.registry import get_device
+from ..kernels.dtypes import FLOATS, as_dtype
+from ..kernels.random import name_key, step_key
+from ..matrix.matrix import Matrix, Parameter
+from .arrays import as_input
+
+Self = TypeVar("Self", bound="Layer")
+
+
+class Layer:
+    """Subclass it with `forward` and `backward`. Attributes that are Parameters or Layers are found by themselves."""
+
+    #: The names of Matrix attributes that are saved with the parameters but not trained. Update them in place.
+    buffers: ClassVar[tuple[str, ...]] = ()
+    training = True
+
+    def forward(self, x: Matrix) -> Matrix:
+        """The output. Keep on `self` whatever `backward` needs."""
+        raise NotImplementedError(f"{type(self).__name__} defines no forward(x)")
+
+    def backward(self, gradient: Matrix) -> Matrix:
+        """From the gradient of the last output, set each parameter's `.grad` and return the gradient of the input."""
+        raise NotImplementedError(f"{type(self).__name__} defines no backward(gradient)")
+
+    def _backward_to_parameters(self, gradient: Matrix) -> None:
+        """`backward` where nobody wants the input's gradient."""
+        self.backward(gradient)
+
+    def _initialize(self, key: int) -> None:
+        """Draw this layer's own parameters."""
+
+    def _reseed(self, key: int, step: int) -> None:
+        """Set where this layer's random numbers go on from."""
+
+    def __call__(self, x: Any) -> Matrix:
+        return self.forward(as_input(x, f"the input of {type(self).__name__}", None))
+
+    def _children(self) -> Iterator[tuple[str, Layer]]:
+        for name, value in vars(self).items():
+            if isinstance(value, Layer):
+                yield name, value
+            elif isinstance(value, list | tuple | dict):
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                yield from ((f"{name}.{key}", item) for key, item in items if isinstance(item, Layer))
+
+    def layers(self) -> dict[str, Layer]:
+        """This layer, named "", and all inside it by their dotted names."""
+        found: dict[str, Layer] = {}
+        names: dict[int, str] = {}
+        pending: list[tuple[str, Layer]] = [("", self)]
+        while pending:
+            path, layer = pending.pop()
+            if names.setdefault(id(layer), path) != path:
+                raise ValueError(
+                    f"layers {names[id(layer)]!r} and {path!r} are the same {type(layer).__name__}, expected two; "
+                    f"a layer remembers one input for its backward pass"
+                )
+            found[path] = layer
+            pending += reversed([(_join(path, name), child) for name, child in layer._children()])
+        return found
+
+    def parameters(self) -> dict[str, Parameter]:
+        """The parameters by PyTorch's names, ready for an optimizer."""
+        return {name: array for name, array in self.state_dict().items() if isinstance(array, Parameter)}
+
+    def state_dict(self) -> dict[str, Matrix]:
+        """The parameters and buffers themselves, not copies, by PyTorch's names."""
+        return {
+            _join(path, name): value
+            for path, layer in self.layers().items()
+            for name, value in vars(layer).items()
+            if name in layer.buffers or (isinstance(value, Parameter) and not name.startswith("_"))
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copy in arrays of any library, such as a PyTorch module's `state_dict()`; or raise and change nothing."""
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict: got {type(state_dict).__name__}, expected a dict of arrays by name")
+        own = self.state_dict()
+        shapes = {name: tuple(getattr(value, "shape", ("no array",))) for name, value in state_dict.items()}
+        problems = {
+            "missing": [repr(name) for name in own if name not in shapes],
+            "unexpected": [repr(name) for name in shapes if name not in own],
+            "mismatched": [
+                f"{name!r} (got shape {shapes[name]}, expected {array.shape})"
+                for name, array in own.items()
+                if shapes.get(name, array.shape) != array.shape
+            ],
+        }
+        if any(problems.values()):
+            listed = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in problems.items() if names)
+            raise ValueError(f"state_dict does not fit the {type(self).__name__}; {listed}")
+        converted = {name: Matrix(state_dict[name], array.dtype, array.device) for name, array in own.items()}
+        for name, array in own.items():
+            array[...] = converted[name]
+
+    def train(self: Self, mode: bool = True) -> Self:
+        """Switch Dropout and BatchNorm to training, which is how layers start."""
+        mode = check_flag(mode, "mode")
+        for layer in self.layers().values():
+            layer.training = mode
+        return self
+
+    def eval(self: Self) -> Self:
+        return self.train(False)
+
+    def initialize(self: Self, seed: int) -> Self:
+        """Draw the built-in layers' weights and dropout masks from a seed and their names, equally on every device."""
+        for path, layer in self.layers().items():
+            layer._initialize(_key(seed, path))
+        reseed(self, seed, 0)
+        return self
+
+    def to(self: Self, device: str | Device | None = None, dtype: object = None) -> Self:
+        """Move the layer, or convert its floats. Parameters are replaced, so do this before making an optimizer."""
+        target, real = device and get_device(device), None if dtype is None else as_dtype(dtype, FLOATS)
+        moved = []
+        for layer in self.layers().values():
+            for name, value in vars(layer).items():
+                if isinstance(value, Matrix):
+                    wanted = value.dtype if real is None or value.dtype not in FLOATS else real
+                    if wanted != value.dtype or (target or value.device) is not value.device:
+                        moved.append((layer, name, type(value)(value, wanted, target or value.device)))
+        for layer, name, value in moved:
+            if isinstance(value, Parameter):
+                value.grad = Matrix.zeros(value.shape, value.dtype, value.device)
+            setattr(layer, name, value)
+        return self
+
+    def __repr__(self) -> str:
+        from .description import options_of
+
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in options_of(self).items())})"
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _key(seed: int, path: str) -> int:
+    return step_key(check_count(seed, "seed"), name_key(path))
+
+
+def fresh_key() -> int:
+    return secrets.randbits(63)
+
+
+def reseed(model: Layer, seed: int, step: int) -> None:
+    """Make the next training pass draw the random numbers of `step`."""
+    for path, layer in model.layers().items():
+        layer._reseed(_key(seed, path), step)
+
+
+class Sequential(Layer):
+    """Layers one after another: `Sequential(a, b)` names them "0" and "1", and `Sequential(fc=a, act=b)` as given."""
+
+    def __init__(self, /, *layers: Layer, **named: Layer) -> None:
+        self._layers = {str(position): layer for position, layer in enumerate(layers)}
+        for name, layer in named.items():
+            if not name or "." in name or name in self._layers:
+                raise ValueError(f"layers: got the name {name!r}, expected a new one without a dot")
+            self._layers[name] = layer
+        for name, layer in self._layers.items():
+            if not isinstance(layer, Layer):
+                raise TypeError(f"layer {name}: got {layer!r}, expected a Layer such as ReLU()")
+        self.layers()
+
+    def _children(self) -> Iterator[tuple[str, Layer]]:
+        return iter(self._layers.items())
+
+    def __call__(self, x: Any) -> Matrix:
+        return self.forward(x)
+
+    def forward(self, x: Matrix) -> Matrix:
+        for layer in self._layers.values():
+            x = layer(x)
+        return x
+
+    def backward(self, gradient: Matrix) -> Matrix:
+        for layer in reversed(self._layers.values()):
+            gradient = layer.backward(gradient)
+        return gradient
+
+    def _backward_to_parameters(self, gradient: Matrix) -> None:
+        layers = list(self._layers.values())
+        first = next((position for position, layer in enumerate(layers) if layer.parameters()), None)
+        if first is not None:
+            for layer in reversed(layers[first + 1 :]):
+                gradient = layer.backward(gradient)
+            layers[first]._backward_to_parameters(gradient)
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter(self._layers.values())
+
+    def __getitem__(self, key: int | str) -> Layer:
+        """A layer by its position or its name."""
+        return self._layers[key] if isinstance(key, str) else list(self._layers.values())[key]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_layers", ()):
+            raise AttributeError(f"{type(self).__name__} has no attribute or layer {name!r}")
+        return self._layers[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Such a layer would be accepted and never run.
+        if isinstance(value, Layer):
+            raise AttributeError(f"cannot set the layer {name!r} of a Sequential; make a new Sequential")
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        lines = "".join(f"\n{name}: {layer!r}" for name, layer in self._layers.items())
+        return "Sequential(" + lines.replace("\n", "\n    ") + "\n)"

@@ -1,0 +1,1 @@
+"""Training: the session, its callbacks, and ready-made recipes."""

@@ -1,0 +1,149 @@
+"""One training step. The first with each batch shape runs eagerly, the second is recorded, and the rest replay it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..devices import recording
+from ..devices.foreign import is_device_array, view_of
+from ..devices.protocol import Command, Device
+from ..devices.view import Call, allocate
+from ..kernels import basic
+from ..kernels.dtypes import FLOATS, INT64, Array, DType, as_dtype
+from ..kernels.layout import Layout
+from ..kernels.map import Operands
+from ..matrix.matrix import Matrix, Parameter, wrap
+from ..matrix.values import host_values
+from ..nn.layer import Layer
+from ..nn.losses import Loss, NLLLoss
+from ..optim.optimizer import Optimizer
+from ..optim.result import StepResult
+
+#: Each holds a step's temporaries, so only the most recently used are kept.
+_RECORDINGS = 4
+
+
+class _Shape:
+    """The input arrays for one kind of batch, and the recording that reads them."""
+
+    def __init__(self, x: Matrix, y: Matrix) -> None:
+        self.x, self.y = x, y
+        self.has_run = False
+        self.classes: int | None = None
+        self.replay: Command | None = None
+        self.loss: Matrix | None = None
+        self.gradients: list[tuple[Parameter, Matrix | None]] = []
+
+
+class TrainingStep:
+    """The model's parameters must share one device and dtype, to which each batch is copied and converted."""
+
+    def __init__(self, model: Layer, loss: Loss, optimizer: Optimizer, *, record: bool = True) -> None:
+        self._model, self._loss, self._optimizer, self._records = model, loss, optimizer, record
+        self._layers = list(model.layers().values())
+        self._parameters = list(model.parameters().values())
+        if not self._parameters:
+            raise ValueError("model: got one with no parameters, expected something to train")
+        self.device: Device = self._parameters[0].device
+        self.dtype: DType = self._parameters[0].dtype
+        own = set(map(id, self._parameters))
+        if strangers := [p.name for p in optimizer._stepper.parameters if id(p.array) not in own]:
+            raise ValueError(
+                f"optimizer: got one with the parameter {strangers[0]!r}, which is not the model's; "
+                f"make it from model.parameters(), after any model.to(...)"
+            )
+        self._shapes: dict[Any, _Shape] = {}
+        self._copies: dict[DType, Call] = {}
+
+    def __call__(self, x: Any, y: Any) -> tuple[Matrix, StepResult]:
+        """Train on one batch. The loss is a Matrix of its own, so that only reading it waits."""
+        x, y = _as_batch(x, "the batch's inputs"), _as_batch(y, "the batch's targets")
+        # Layers' options are part of the recorded commands, so a change to one calls for a new recording.
+        key = x.shape, y.shape, y.dtype in FLOATS, *map(_options, self._layers), _options(self._loss)
+        shape = self._shape_for(key, x, y)
+        if shape.classes is not None and isinstance(y, np.ndarray):
+            _check_labels(y, shape.classes)
+        shape.x.copy_from(x)
+        shape.y.copy_from(y)
+        if shape.replay is None and shape.has_run and self._records:
+            self._record(shape)
+        if shape.replay is None or shape.loss is None:
+            loss = self._forward_and_backward(shape)
+            shape.has_run = True
+        else:
+            shape.replay()
+            loss = self._own_copy(shape.loss)
+            for parameter, gradient in shape.gradients:
+                parameter._grad = gradient
+        return loss, self._optimizer.step()
+
+    def _shape_for(self, key: Any, x: Any, y: Any) -> _Shape:
+        shape = self._shapes.pop(key, None)
+        if shape is None:
+            # Float targets are held at least as float32, and labels as int64, whatever they came as.
+            real = self.dtype if self.dtype.itemsize == 8 else "float32"
+            targets = Matrix.empty(y.shape, real if y.dtype in FLOATS else INT64, self.device)
+            shape = _Shape(Matrix.empty(x.shape, self.dtype, self.device), targets)
+            while len(self._shapes) >= _RECORDINGS:
+                del self._shapes[next(iter(self._shapes))]
+        self._shapes[key] = shape
+        return shape
+
+    def _forward_and_backward(self, shape: _Shape) -> Matrix:
+        prediction = self._model(shape.x)
+        loss = self._loss(prediction, shape.y)
+        if not isinstance(loss, Matrix) or loss.shape != ():
+            raise TypeError(f"{type(self._loss).__name__}.forward: got {loss!r}, expected a Matrix with no axes")
+        if isinstance(self._loss, NLLLoss):
+            shape.classes = prediction.shape[1]
+        self._model._backward_to_parameters(self._loss.backward())
+        return loss
+
+    def _record(self, shape: _Shape) -> None:
+        before = self._model.state_dict()
+        replay, loss = recording.record(self.device, lambda: self._forward_and_backward(shape))
+        for name, array in self._model.state_dict().items():
+            if array is not before.get(name):
+                raise recording.RecordingError(
+                    f"{name!r} was replaced during a step, which a replay cannot repeat; "
+                    f"update it in place, as in self.total[...] = new, or train with record=False"
+                )
+        shape.replay, shape.loss, shape.gradients = replay, loss, [(p, p.grad) for p in self._parameters]
+
+    def _own_copy(self, loss: Matrix) -> Matrix:
+        _, source, layout, _ = loss._view
+        if layout.dtype not in self._copies:
+            one = Layout.dense(layout.dtype, ())
+            ((kernel, launch, _),) = basic.copy(layout.dtype, layout.dtype).plan([Operands([one, one])])
+            self._copies[layout.dtype] = Call(self.device, kernel, launch)
+        result = allocate(self.device, layout)
+        self._copies[layout.dtype].run([result.buffer, source])
+        return wrap(result)
+
+    def release(self) -> None:
+        """Free the recordings and their memory."""
+        self._shapes.clear()
+
+
+def _options(item: object) -> tuple[Any, ...]:
+    """An object's public attributes that are plain values, and its mode."""
+    plain = [value for name, value in vars(item).items() if type(value) in (bool, int, float, str) and name[0] != "_"]
+    return getattr(item, "training", None), *plain
+
+
+def _as_batch(data: Any, argument: str) -> Matrix | Array:
+    if is_device_array(data):
+        view = view_of(data, argument)
+        as_dtype(view.layout.dtype, argument=argument)
+        return wrap(view)
+    if type(data) is np.ndarray and data.dtype.kind in "biuf":
+        return data
+    return host_values(data, None, argument)
+
+
+def _check_labels(labels: Array, classes: int) -> None:
+    if labels.size and not 0 <= labels.min() <= labels.max() < classes:
+        wrong = labels[(labels < 0) | (labels >= classes)].flat[0]
+        raise IndexError(f"target: got {wrong}, expected values from 0 to {classes - 1}")
