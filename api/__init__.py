@@ -1,6 +1,6 @@
 """Fused optimizers from one kernel definition, with the same bits on CPU, CUDA and OpenCL."""
 
-from . import nn, optim
+from . import nn, optim, train
 from .devices import Device, DeviceError
 from .devices.registry import get_device, get_num_threads, list_devices, set_num_threads
 from .formats.calls import load, read_weights, save
@@ -25,6 +25,7 @@ from .matrix.functions import (
 )
 from .matrix.fused import kernel
 from .matrix.matrix import Matrix, Parameter, asmatrix, matmul
+from .train.session import TrainingSession
 
 __version__ = "0.1.0"
 
@@ -34,6 +35,7 @@ __all__ = [
     "DeviceError",
     "Matrix",
     "Parameter",
+    "TrainingSession",
     "add",
     "asmatrix",
     "clip",
@@ -61,5 +63,6 @@ __all__ = [
     "sqrt",
     "subtract",
     "tanh",
+    "train",
     "where",
 ]

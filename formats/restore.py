@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import threading
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from ..devices.checks import check_writeable
@@ -80,6 +80,15 @@ def _write(contents: Contents, optimizer: Any, weights: Mapping[str, Tensor], vi
 
 
 def restore(file: Any, model: Any, optimizer: Any) -> dict[str, Any]:
+    return _restore(files.opened(file), model, optimizer)
+
+
+def restore_from(contents: Contents, model: Any, optimizer: Any) -> dict[str, Any]:
+    """For a caller that has the file open."""
+    return _restore(nullcontext(contents), model, optimizer)
+
+
+def _restore(opened: AbstractContextManager[Contents], model: Any, optimizer: Any) -> dict[str, Any]:
     arrays = {} if model is None else models.arrays_of(model)
     views = models.views_of(arrays)
     models.check_shared(model, views)
@@ -87,14 +96,14 @@ def restore(file: Any, model: Any, optimizer: Any) -> dict[str, Any]:
         check_writeable(view, f"model[{name!r}]")
     if optimizer is not None:
         models.check_optimizer(optimizer)
-    with files.opened(file) as contents:
+    with opened as contents:
         weights, is_by_position = ({}, False) if model is None else _match(contents, views)
         if optimizer is not None and OPTIMIZER not in contents.sections:
             raise Refusal("it holds no optimizer state; leave out optimizer= to load the weights alone")
         contents.verify()
         weights = _without_ties(weights, views)
         if is_by_position:
-            positions.warn_of_statistics(contents, stacklevel=3)
+            positions.warn_of_statistics(contents, stacklevel=4)
         with _uninterrupted():
             try:
                 _write(contents, optimizer, weights, views)

@@ -1,0 +1,164 @@
+"""An archive: a checkpoint with a section that describes the session and, where it is all built in, the network."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..devices.checks import check_count
+from ..devices.protocol import Device
+from ..formats import files, models, plain
+from ..formats.contents import OPTIMIZER, Contents
+from ..formats.refusal import Refusal, shown
+from ..formats.tensor import Tensor, of_view
+from ..kernels.dtypes import FLOATS
+from ..kernels.layout import Shape
+from ..nn.description import build_layer, build_loss, describe
+from ..nn.layer import Layer
+from ..nn.losses import Loss
+from ..optim.algorithms import SGD, Adagrad, Adam, AdamW, Lion, RMSprop
+from ..optim.optimizer import Optimizer
+from . import sizes
+
+SESSION = "session"
+_OPTIMIZERS: dict[str, Any] = {kind.__name__: kind for kind in (SGD, Adagrad, Adam, AdamW, Lion, RMSprop)}
+_ADVICE = "make a session from the model, loss and optimizer, and call its load(file)"
+
+
+class Facts(NamedTuple):
+    """What a session knows beyond its model, loss and optimizer."""
+
+    step: int
+    seed: int
+    batch_size: int | None
+    input_shape: Shape | None
+    input_size: int | None
+    output_size: int | None
+    labels: list[Any] | None
+
+
+def _network(model: Layer, loss: Loss, optimizer: Optimizer) -> dict[str, Any]:
+    names = {id(parameter): name for name, parameter in model.parameters().items()}
+    try:
+        description = {"network": describe(model), "loss": describe(loss)}
+    except TypeError:
+        return {}
+    # An optimizer that was made from a list has names of its own.
+    return description | {"parameters": {p.name: names[id(p.array)] for p in optimizer._stepper.parameters}}
+
+
+def _check_finite(name: str, tensor: Tensor, may_be_infinite: bool) -> None:
+    if tensor.dtype in FLOATS:
+        for piece in tensor.pieces():
+            with np.errstate(invalid="ignore"):
+                if np.isnan(piece).any() if may_be_infinite else not np.isfinite(piece).all():
+                    raise FloatingPointError(f"{name} holds NaN or infinity, so nothing was saved; try a lower rate")
+
+
+def write(file: Any, model: Layer, loss: Loss, optimizer: Optimizer, facts: Facts, metadata: Mapping[str, Any]) -> None:
+    weights = {name: of_view(view) for name, view in models.views_of(model.state_dict()).items()}
+    state, parameters = models.state_of(optimizer), model.parameters()
+    for name, tensor in weights.items():
+        # A user's buffer may be a mask of infinities.
+        _check_finite(repr(name), tensor, name not in parameters)
+    for name, arrays in state["state"].items():
+        for role, tensor in arrays.items():
+            if isinstance(tensor, Tensor):
+                _check_finite(f"the optimizer's {role} of {name!r}", tensor, True)
+    section = plain.simplified(facts._asdict() | _network(model, loss, optimizer), (SESSION,))
+    sections = {OPTIMIZER: state, SESSION: section}
+    files.write(file, Contents(weights, plain.simplified(metadata, ("metadata",)), sections))
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """What a constructor says of its arguments is here a fault of the file."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except (TypeError, ValueError, OverflowError) as error:
+        raise Refusal(f"its section {SESSION!r}: {error}") from None
+
+
+def _section(contents: Contents) -> dict[str, Any]:
+    section = contents.sections.get(SESSION, {})
+    if not isinstance(section, dict):
+        raise Refusal(f"its section {SESSION!r}: got {shown(section)}, expected an object")
+    return section
+
+
+def facts_of(contents: Contents) -> Facts | None:
+    if not (section := _section(contents)):
+        return None
+    with refusing():
+        step, seed = (check_count(section.get(name), name) for name in ("step", "seed"))
+        batch_size, inputs, outputs = (
+            None if section.get(name) is None else check_count(section[name], name, 1)
+            for name in ("batch_size", "input_size", "output_size")
+        )
+        shape = sizes.check_input_shape(section.get("input_shape"))
+        return Facts(step, seed, batch_size, shape, inputs, outputs, sizes.check_labels(section.get("labels"), None))
+
+
+def _check_sizes(layer: Any, path: str, unused: dict[str, Tensor]) -> None:
+    """Each layer must have its weight in the file, so that a small file cannot ask for much memory."""
+    kind = layer.get("type") if isinstance(layer, dict) else None
+    if kind == "Sequential" and isinstance(pairs := layer.get("layers"), list):
+        for pair in pairs:
+            if isinstance(pair, list) and len(pair) == 2:
+                _check_sizes(pair[1], f"{path}{pair[0]}.", unused)
+        return
+    if kind == "Linear":
+        shape = [layer.get("out_features"), layer.get("in_features")]
+    elif kind == "Conv2d":
+        window = layer.get("kernel_size")
+        shape = [layer.get("out_channels"), layer.get("in_channels")]
+        shape += window if isinstance(window, list) else [window, window]
+    elif kind == "BatchNorm":
+        shape = [layer.get("num_features")]
+    else:
+        return
+    weight, dtype = unused.pop(f"{path}weight", None), layer.get("dtype", "float32")
+    if weight is None or (weight.dtype.name, list(weight.shape)) != (dtype, shape):
+        held = "none" if weight is None else f"{weight.dtype} {list(weight.shape)}"
+        raise Refusal(f"its network needs {shown(path + 'weight')} as {shown(dtype)} {shown(shape)}, but it has {held}")
+
+
+def _optimizer(state: Any, names: Any, model: Layer) -> Optimizer:
+    if not isinstance(state, dict):
+        raise Refusal("it holds no optimizer state; load its weights into a model with tercet.load")
+    if not isinstance(kind := state.get("optimizer"), str) or kind not in _OPTIMIZERS:
+        raise Refusal(f"its optimizer is {shown(kind)}, expected one of {', '.join(_OPTIMIZERS)}; {_ADVICE}")
+    schedule = state.get("schedule")
+    while isinstance(schedule, dict) and "then" in schedule:
+        schedule = schedule["then"]
+    if schedule == {"kind": "custom"}:
+        raise Refusal(f"its schedule is a function, and an archive holds data, not code; {_ADVICE}")
+    parameters = model.parameters()
+    try:
+        groups = [
+            group | {"params": {name: parameters.pop(names[name]) for name in group["params"]}}
+            for group in state["groups"]
+        ]
+    except (KeyError, IndexError, TypeError):
+        raise Refusal("its optimizer's groups are damaged: expected each to name parameters of its network") from None
+    optimizer: Optimizer = _OPTIMIZERS[kind](groups)
+    return optimizer
+
+
+def build(contents: Contents, device: Device) -> tuple[Layer, Loss, Optimizer]:
+    """What an archive describes, still with fresh weights and state."""
+    section = _section(contents)
+    # An .npz file may be compressed, so its size would be no limit on the network's.
+    if not section or not contents.origin.startswith("Tercet checkpoint"):
+        raise Refusal(f"it describes no network, expected an archive from TrainingSession.save; {_ADVICE}")
+    if "network" not in section:
+        raise Refusal(f"its model or loss is not all built in, and an archive holds data, not code; {_ADVICE}")
+    _check_sizes(section["network"], "", dict(contents.weights))
+    with refusing():
+        model, loss = build_layer(section["network"], device), build_loss(section.get("loss"))
+        return model, loss, _optimizer(contents.sections.get(OPTIMIZER), section.get("parameters"), model)

@@ -1,0 +1,41 @@
+"""Ctrl-C during a run waits for a step boundary."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from typing import Any
+
+#: How many presses it takes to interrupt at once: the data source, a callback, and anything else.
+AT_ONCE, WHEN_REPEATED, NEVER = 1, 2, 1 << 62
+
+
+class Interrupts:
+    """The handler is set once for a run, since setting it at each step would cost more than the rest of the loop."""
+
+    def __init__(self) -> None:
+        self.patience = NEVER
+        self.caught: list[Any] = []
+        self._handler: Any = None
+
+    def __enter__(self) -> Interrupts:
+        if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
+            self._handler = signal.signal(signal.SIGINT, self._catch)
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if self._handler is not None:
+            signal.signal(signal.SIGINT, self._handler)
+            if kind is not KeyboardInterrupt:
+                self.deliver()
+
+    def _catch(self, *arguments: Any) -> None:
+        self.caught.append(arguments)
+        if len(self.caught) >= self.patience:
+            self.deliver()
+
+    def deliver(self) -> None:
+        if self.caught:
+            arguments = self.caught[0]
+            self.caught.clear()
+            self._handler(*arguments)
