@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from . import processor
 from .compiler import first_working
 from .host import HostDevice
 from .probe import is_exact
-from .protocol import Buffer, Command, DeviceError, DeviceInfo, compile_error
+from .protocol import Buffer, Command, DeviceError, DeviceInfo, addresses_and_handles, compile_error
 
 MAX_THREADS = 256
 _pack_command = struct.Struct("PPqq").pack
@@ -64,6 +64,15 @@ class CpuDevice(HostDevice):
         self.threads = count
         self.runtime.tercet_set_threads(count)
 
+    def openmp_switch(self, library: str) -> Callable[[bool], object] | None:
+        """Gives a function that moves the calling thread's work to the OpenMP threads of a loaded library, or back."""
+        try:
+            runtime = ctypes.CDLL(library)
+            self.runtime.tercet_set_openmp(runtime.GOMP_parallel, runtime.omp_get_thread_num)
+        except (OSError, AttributeError):
+            return None
+        return self.runtime.tercet_borrow
+
     def compile(self, kernel: Kernel) -> int:
         source = kernel.source("c", "cpu")
         try:
@@ -74,9 +83,10 @@ class CpuDevice(HostDevice):
         return ctypes.cast(library[ENTRY], ctypes.c_void_p).value or 0
 
     def bind(self, program: int, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:
-        table = launch.table([buffer[1] for buffer in buffers], scalars)
+        addresses, held = addresses_and_handles(buffers)
+        table = launch.table(addresses, scalars)
         command = _pack_command(program, id(table) + _BYTES_OFFSET, launch.groups, launch.work)
-        return _Commands(self._run_all, command, 1, (table, tuple(buffers)))
+        return _Commands(self._run_all, command, 1, (table, held))
 
     def batch(self, commands: Sequence[Command]) -> Command:
         own = [command for command in commands if isinstance(command, _Commands)]

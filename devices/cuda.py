@@ -20,7 +20,7 @@ from ..kernels.layout import Layout
 from . import nvrtc
 from .forks import ForkGuard
 from .probe import is_exact
-from .protocol import Buffer, Command, Device, DeviceError, DeviceInfo, out_of_memory
+from .protocol import Buffer, Command, Device, DeviceError, DeviceInfo, addresses_and_handles, out_of_memory
 from .registry import open_device
 from .strides import layout_of
 from .view import View
@@ -168,14 +168,15 @@ class CudaDevice(Device):
             return module.get_function(ENTRY)
 
     def bind(self, program: Any, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:
-        words = launch.table([buffer[1] for buffer in buffers], scalars)
+        addresses, held = addresses_and_handles(buffers)
+        words = launch.table(addresses, scalars)
         with self.turn as stream:
             try:
                 table = self._pool.malloc(len(words))
             except MemoryError:
                 raise out_of_memory(self, len(words)) from None
             _send(table.ptr, words, stream)
-        return _KernelCall(self.turn, program, launch.groups, table, tuple(buffers))
+        return _KernelCall(self.turn, program, launch.groups, table, held)
 
     def batch(self, commands: Sequence[Command]) -> Command:
         """A CUDA graph for each run of kernels; CuPy cannot capture the cuBLAS calls between them."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from ..kernels.dtypes import dtype_named
 from ..kernels.layout import Layout
 from . import dlpack
+from .cpu import CpuDevice
 from .protocol import Buffer, Device
 from .registry import host_device, open_device, opened_devices
 from .strides import layout_of
@@ -126,6 +128,12 @@ def _adopt_tensor(tensor: Any, near: Device | None) -> View:
         raise ValueError("got a tensor whose memory is missing or not aligned, expected an ordinary one")
     # The storage, because assigning to `.data` would free it from under the tensor.
     return View(device, Buffer(tensor.untyped_storage(), address), layout)
+
+
+@cache
+def pytorch_threads(device: Any) -> Callable[[bool], object] | None:
+    """A switch that lends the device PyTorch's threads, where both have some."""
+    return device.openmp_switch(sys.modules["torch"]._C.__file__) if isinstance(device, CpuDevice) else None
 
 
 def mark_written(tensors: list[Any]) -> None:

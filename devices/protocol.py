@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from abc import abstractmethod
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Protocol, TypeAlias, runtime_checkable
@@ -37,6 +38,29 @@ class Buffer(NamedTuple):
     def __reduce_ex__(self, _: object) -> NoReturn:
         # A copy of the handle beside the old address would write to memory that it does not own.
         raise TypeError("device memory cannot be pickled or deep-copied; copy an optimizer through its state_dict()")
+
+
+class Pointers(Sequence[Buffer]):
+    """Buffers with no handles, in a form that a table can take as it is."""
+
+    __slots__ = ("addresses",)
+
+    def __init__(self, addresses: array[int]) -> None:
+        self.addresses = addresses
+
+    def __len__(self) -> int:
+        return len(self.addresses)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self.addresses[index]
+        return Pointers(found) if isinstance(index, slice) else Buffer(None, found)
+
+
+def addresses_and_handles(buffers: Sequence[Buffer]) -> tuple[Sequence[int], object]:
+    """What a table needs, and what its command has to keep."""
+    if type(buffers) is Pointers:
+        return buffers.addresses, None
+    return [buffer[1] for buffer in buffers], tuple(buffers)
 
 
 @dataclass(frozen=True, eq=False)

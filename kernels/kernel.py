@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
@@ -61,7 +62,7 @@ class Launch:
 
     def table(self, addresses: Sequence[int], scalars: bytes) -> bytes:
         """The kernel's first argument, to be placed in device memory."""
-        return self._head + self._pack(*addresses) + scalars
+        return self._head + (addresses.tobytes() if type(addresses) is array else self._pack(*addresses)) + scalars
 
 
 class Kernel(ABC):

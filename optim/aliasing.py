@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
 
 from ..devices.overlap import address_space, byte_range, overlaps, same_elements
 from ..devices.view import View
 from .tracked import Tracked
+
+_FEW = 48
 
 
 class ParameterMemory:
@@ -26,15 +30,30 @@ class ParameterMemory:
                 edges += (low, high)
                 members.append([parameter])
 
-    def is_clear(self, space: Hashable, addresses: Sequence[int], extents: Sequence[tuple[int, int]]) -> bool:
-        """The quick test: whether each range falls in a gap. A tensor whose storage was freed has address 0."""
-        edges = self._edges.get(space, ())
-        count = len(edges)
-        for address, (low, high) in zip(addresses, extents):
-            place = bisect_right(edges, address + low)
-            if place & 1 or (high and not address) or (place < count and edges[place] < address + high):
-                return False
-        return True
+    def gap_test(self, space: Hashable, extents: Sequence[tuple[int, int]]) -> Callable[[Sequence[int]], bool]:
+        """The quick test of gradients' addresses: whether each falls in a gap between parameters.
+
+        Address 0 counts as taken, since that is where a tensor whose storage was freed claims to be.
+        """
+        edges = [-1, 1, *self._edges.get(space, ()), 2**63 - 1]
+
+        def one_by_one(addresses: Sequence[int]) -> bool:
+            for address, (low, high) in zip(addresses, extents):
+                place = bisect_right(edges, address + low)
+                if high and (place & 1 or edges[place] < address + high):
+                    return False
+            return True
+
+        if len(extents) <= _FEW:
+            return one_by_one
+        sorted_edges, (lows, highs) = np.array(edges, np.int64), np.array(extents, np.int64).T
+
+        def all_at_once(addresses: Sequence[int]) -> bool:
+            starts = np.array(addresses, np.int64)
+            places = sorted_edges.searchsorted(starts + lows, "right")
+            return not (((places & 1 == 1) | (sorted_edges[places] < starts + highs)) & (highs > 0)).any()
+
+        return all_at_once
 
     def check(self, owner: Tracked, gradient: View) -> None:
         space = address_space(gradient)

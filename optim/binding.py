@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 
-from ..devices.protocol import Buffer, Command, Device
+from ..devices.protocol import Buffer, Command, Device, Pointers
 from ..devices.view import program
 from ..kernels.map import Part
 
@@ -22,9 +23,18 @@ class GradientLaunch:
         self._launch = part.launch
         self._positions = [positions[member] for member in part.members]
         self._buffers = [buffer for member in part.members for buffer in buffers[member]]
+        self._addresses = array("Q", [buffer.address for buffer in self._buffers])
         self._slot = slice(slot, None, part.launch.arrays)
 
     def bind(self, gradients: Sequence[Buffer]) -> Command:
         buffers = self._buffers.copy()
         buffers[self._slot] = map(gradients.__getitem__, self._positions)
         return self._device.bind(self._program, self._launch, buffers, b"")
+
+    def bind_at(self, gradients: list[int]) -> Command:
+        """The same from addresses alone, with no Python object made for any tensor."""
+        addresses, positions = self._addresses[:], self._positions
+        addresses[self._slot] = array(
+            "Q", gradients if len(positions) == len(gradients) else [gradients[at] for at in positions]
+        )
+        return self._device.bind(self._program, self._launch, Pointers(addresses), b"")

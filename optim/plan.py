@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
-from functools import partial
-from itertools import repeat
 from operator import is_
 from typing import Any, NamedTuple
 
 from ..devices.overlap import address_space
-from ..devices.protocol import Buffer, Command, Device
+from ..devices.protocol import Command, Device
 from ..devices.view import View
 from ..kernels.dtypes import DType, arithmetic
 from ..kernels.map import Operands
@@ -25,7 +23,6 @@ from .options import Group
 from .result import StepResult
 from .tracked import SCALES, Tracked, as_reals
 
-_new_buffer = partial(tuple.__new__, Buffer)
 _UNMEASURED = StepResult()
 
 
@@ -108,11 +105,12 @@ class Plan:
         #: Whether addresses alone locate the gradients, so that commands need not keep them alive.
         self.is_flat = all(device.info.memory != "opaque" for device in self._rows)
         self._memory = ParameterMemory(self.active)
-        self._extents: dict[Hashable, tuple[list[int], list[tuple[int, int]]]] = {}
+        spaces: dict[Hashable, tuple[list[int], list[tuple[int, int]]]] = {}
         for at, gradient in active.items() if self.is_flat else ():
-            positions, extents = self._extents.setdefault(address_space(gradient), ([], []))
+            positions, extents = spaces.setdefault(address_space(gradient), ([], []))
             positions.append(at)
             extents.append(gradient.layout.extent)
+        self._gap_tests = [(at, self._memory.gap_test(space, extents)) for space, (at, extents) in spaces.items()]
         self._addresses: list[int] | None = None
         self._commands: list[Command] = []
         self._known: list[Any] = []
@@ -177,12 +175,11 @@ class Plan:
     def commands_at(self, addresses: list[int]) -> list[Command] | None:
         """The commands for gradients of the planned layouts, or None if one may lie in a parameter's memory."""
         if addresses != self._addresses:
-            for space, (positions, extents) in self._extents.items():
+            for positions, are_clear in self._gap_tests:
                 own = addresses if len(positions) == len(addresses) else [addresses[at] for at in positions]
-                if not self._memory.is_clear(space, own, extents):
+                if not are_clear(own):
                     return None
-            buffers = list(map(_new_buffer, zip(repeat(None), addresses)))
-            self._commands = [launch.bind(buffers) for launch in self._launches]
+            self._commands = [launch.bind_at(addresses) for launch in self._launches]
             self._addresses = addresses
         return self._commands
 

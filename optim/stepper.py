@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..devices import recording
-from ..devices.foreign import is_instance, mark_written, view_of
+from ..devices.foreign import is_instance, mark_written, pytorch_threads, view_of
 from ..devices.protocol import Command
 from ..devices.survey import Survey, Surveyor
 from ..devices.view import View
@@ -27,14 +27,16 @@ def _is_tensor(array: object) -> bool:
 
 
 class Stepper:
-    def __init__(self, rule: type[Rule]) -> None:
+    def __init__(self, rule: type[Rule], *, is_for_pytorch: bool = False) -> None:
         self.rule = rule
+        self._is_for_pytorch = is_for_pytorch
         self.parameters: list[Tracked] = []
         self._steps = 0
         self._plan: Plan | None = None
         #: The result of a step that has been counted but may have been skipped.
         self._in_doubt: StepResult | None = None
         self._is_watching = False
+        self._borrow_threads: Callable[[bool], object] | None = None
 
     def add(self, added: Sequence[Tracked], now: Conditions) -> None:
         everyone = [*self.parameters, *added]
@@ -99,7 +101,14 @@ class Stepper:
         if self._watched:
             self._follow_parameters()
         plan, rows, commands = self._steady(gradients, now) or self._prepare(gradients, now)
-        result = plan.run(rows, commands, now)
+        if self._borrow_threads is None:
+            result = plan.run(rows, commands, now)
+        else:
+            try:
+                self._borrow_threads(True)
+                result = plan.run(rows, commands, now)
+            finally:
+                self._borrow_threads(False)
         if now.limits.skip_nonfinite:
             self._in_doubt = result
         if self._tensors:
@@ -138,6 +147,9 @@ class Stepper:
             if rows is None:
                 raise ValueError(f"{self.rule.__name__}.coefficients gave two answers for the same options and step")
             self._tensors = [parameter.array for parameter in plan.active if _is_tensor(parameter.array)]
+            devices: set[Any] = {parameter.view.device for parameter in plan.active}
+            switches = map(pytorch_threads, devices) if self._tensors or self._is_for_pytorch else ()
+            self._borrow_threads = next(filter(None, switches), None)
         commands = plan.commands_for(views)
         # The survey knows dtypes by their addresses, so the description keeps these very ones alive.
         self._plan, plan.description = plan, description

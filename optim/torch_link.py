@@ -58,7 +58,7 @@ class Link:
 
         self._passes: list[tuple[Stepper, list[int]]] = []
         for places in _passes(self._parameters, self._now):
-            self._passes.append((stepper := Stepper(rule), places))
+            self._passes.append((stepper := Stepper(rule, is_for_pytorch=True), places))
             stepper.add([self._parameters[at] for at in places], self._now)
         self._has_complex = any(tensor.is_complex() for tensor in self._tensors)
         self._survey = Surveyor(len(self._tensors))

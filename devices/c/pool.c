@@ -115,6 +115,31 @@ static void start_workers(int wanted) {
     pthread_sigmask(SIG_SETMASK, &before, 0);
 }
 
+/* PyTorch's OpenMP threads spin for milliseconds after each of its operations and would starve the workers above, so
+ * work on its tensors borrows them instead. Nothing links to OpenMP: these point into the runtime that it has loaded.
+ */
+typedef void (*parallel_fn)(void (*body)(void *), void *argument, unsigned threads, unsigned flags);
+static parallel_fn openmp_parallel;
+static int (*openmp_thread)(void);
+static _Thread_local int is_borrowing;
+static int was_forked;
+
+static void borrowed_worker(void *unused) {
+    (void)unused;
+    const fp_mode before = get_mode();
+    const int self = openmp_thread();
+    set_mode(IEEE_MODE);
+    if (self < team) work(self);
+    set_mode(before);
+}
+
+void tercet_set_openmp(parallel_fn parallel, int (*thread)(void)) {
+    openmp_thread = thread;
+    openmp_parallel = parallel;
+}
+
+void tercet_borrow(int wanted) { is_borrowing = wanted && openmp_parallel && !was_forked; }
+
 static void run(const command *job) {
     int64_t threads = job->work / WORK_PER_THREAD;
     if (threads > job->groups) threads = job->groups;
@@ -124,13 +149,19 @@ static void run(const command *job) {
         for (int64_t group = 0; group < job->groups; group++) job->kernel(job->table, group);
         return;
     }
-    if (started < threads - 1) start_workers((int)threads - 1);
     current = *job;
     team = (int)threads;
     for (int i = 0; i < team; i++) {
         atomic_store_explicit(&shares[i].next, job->groups * i / team, memory_order_relaxed);
         shares[i].end = job->groups * (i + 1) / team;
     }
+    if (is_borrowing) {
+        /* The team keeps its usual size, since changing that makes OpenMP restart threads. */
+        openmp_parallel(borrowed_worker, 0, 0, 0);
+        busy = 0;
+        return;
+    }
+    if (started < team - 1) start_workers(team - 1);
     epoch++;
     if (sleepers) {
         pthread_mutex_lock(&lock);
@@ -154,6 +185,7 @@ void tercet_set_threads(int threads) { limit = threads; }
 
 /* A forked child has none of the workers, and its copies of the locks may be held. */
 static void forget_workers(void) {
+    was_forked = 1;
     started = 0;
     busy = 0;
     inside = 0;
