@@ -1,1 +1,5 @@
-"""Checkpoints and weight files. Each format reads into, and writes from, a `Contents`."""
+"""Checkpoints, weight files and data sets. Each weight format reads into, and writes from, a `Contents`."""
+
+from .datasets import Dataset, read_dataset
+
+__all__ = ["Dataset", "read_dataset"]

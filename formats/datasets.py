@@ -13,17 +13,15 @@ from pathlib import Path
 import numpy as np
 
 from ..kernels.dtypes import Array
-from . import idx
+from . import arrays, idx, table
 from .classes import classify
 from .refusal import joined
-from .samples import Report, Samples, unpacked
+from .samples import FEWEST_PIXELS, Report, Samples, unpacked
 
 # torchvision keeps files in MNIST/raw.
 _DEPTHS = (("*", "*idx*/*"), ("raw/*",), ("*/raw/*",))
 _TABLE = re.compile(r".*\.(csv|tsv)(\.gz)?", re.IGNORECASE)
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
-# Rows without names that are shorter than this are not taken for pictures.
-_FEWEST_PIXELS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +55,6 @@ def _test_file(path: Path) -> Path | None:
 
 
 def _read_file(path: Path, label_column: str | int | None, report: Report) -> list[Samples]:
-    from . import arrays, table
-
     if not path.is_file():
         raise ValueError(f"{path}: got a pipe or a device, expected a file or a folder")
     for place, own in idx.sets_among([path]).items():
@@ -98,6 +94,7 @@ def _read(source: str | os.PathLike[str], label_column: str | int | None, report
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))
     if not name or not path.exists():
+        # urllib takes a while to import.
         from . import download
 
         if (known := name.lower().replace("_", "-")) not in download.SETS:
@@ -120,7 +117,7 @@ def _as_inputs(sets: list[Samples]) -> tuple[list[Array], float]:
     is_square = len(shape) == 1 and side > 1 and side * side == shape[0]
     if is_pixels is None:
         looks_so = shape == (784,) or xs[0].dtype == np.uint8 or (is_square and _fits_a_byte(xs[0]))
-        is_pixels = len(shape) > 1 or (shape[0] >= _FEWEST_PIXELS and looks_so)
+        is_pixels = len(shape) > 1 or (shape[0] >= FEWEST_PIXELS and looks_so)
     if not is_pixels:
         return xs, 1.0
     if is_square:

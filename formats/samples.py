@@ -21,6 +21,8 @@ Report: TypeAlias = Callable[[str], object]
 
 #: The most bytes in one array. Data sets are held in memory.
 MAX_BYTES = 1 << 32
+#: Shorter rows are not taken for pictures, unless the names of their columns say so.
+FEWEST_PIXELS = 64
 _CHUNK = 1 << 20
 
 
