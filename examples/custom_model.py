@@ -11,11 +11,11 @@ import time
 from itertools import pairwise
 from typing import Any
 
-import idx
 import numpy as np
 
 import tercet
 from tercet import Matrix, Parameter
+from tercet.formats import Dataset, read_dataset
 from tercet.optim import Adam
 
 HIDDEN = (128, 64)
@@ -66,14 +66,15 @@ class Network:
         return loss
 
 
-def train(data: idx.Dataset, device: tercet.Device, epochs: int, batch_size: int, lr: float, seed: int) -> None:
-    images, labels, test_images, test_labels = (Matrix(array, device=device) for array in (*data.train, *data.test))
-    targets = tercet.one_hot(labels, data.classes)
-    network = Network((images.shape[1], *HIDDEN, data.classes), seed, device)
+def train(data: Dataset, device: tercet.Device, epochs: int, batch_size: int, lr: float, seed: int) -> None:
+    rows = (np.divide(x.reshape(len(x), -1), data.divisor, dtype=np.float32) for x in (data.train_x, data.test_x))
+    images, test_images, labels, test_labels = (Matrix(x, device=device) for x in (*rows, data.train_y, data.test_y))
+    targets = tercet.one_hot(labels, len(data.labels))
+    network = Network((images.shape[1], *HIDDEN, len(data.labels)), seed, device)
     optimizer = Adam([*network.weights, *network.biases], lr=lr)
     generator = np.random.default_rng(seed)
 
-    print(f"{len(labels):,} images, {data.classes} classes; training on {device} ({device.info.description})")
+    print(f"{len(labels):,} images, {len(data.labels)} classes; training on {device} ({device.info.description})")
     for epoch in range(epochs):
         start, total = time.perf_counter(), Matrix.zeros((), device=device)
         optimizer.lr = lr * (1 - epoch / epochs)
@@ -94,7 +95,7 @@ def positive(text: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", help="holds the four IDX files, gzipped or not")
+    parser.add_argument("data", help="mnist, fashion-mnist, a folder of IDX files, an .npz or a CSV file")
     parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, opencl, opencl:1, numpy")
     parser.add_argument("--reproducible", action="store_true", help="the same bits on every exact device: no cuBLAS")
     parser.add_argument("--epochs", type=positive, default=3)
@@ -104,7 +105,7 @@ def main() -> None:
     options = parser.parse_args()
     try:
         device = tercet.get_device(options.device, reproducible=options.reproducible)
-        train(idx.load(options.folder), device, options.epochs, options.batch_size, options.lr, options.seed)
+        train(read_dataset(options.data), device, options.epochs, options.batch_size, options.lr, options.seed)
     except (OSError, ValueError, MemoryError, tercet.DeviceError) as error:
         sys.exit(f"error: {error}")
 

@@ -11,11 +11,11 @@ import time
 from itertools import pairwise
 from typing import Any, TypeAlias
 
-import idx
 import numpy as np
 from numpy.typing import NDArray
 
 import tercet
+from tercet.formats import Dataset, read_dataset
 from tercet.optim import Adam
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
@@ -54,10 +54,14 @@ def loss_and_gradients(w: Arrays, x: NDArray[Any], labels: NDArray[Any]) -> tupl
     return -float(log_p[right].mean()), gradients
 
 
-def train(data: idx.Dataset, device: tercet.Device, epochs: int, batch_size: int, lr: float, seed: int) -> None:
+def flat(images: NDArray[Any], divisor: float) -> NDArray[np.float32]:
+    return np.divide(images.reshape(len(images), -1), divisor, dtype=np.float32)
+
+
+def train(data: Dataset, device: tercet.Device, epochs: int, batch_size: int, lr: float, seed: int) -> None:
     generator = np.random.default_rng(seed)
-    images, labels = data.train
-    start_values = initial_weights((images.shape[1], *HIDDEN, data.classes), generator)
+    images, labels, test_images = flat(data.train_x, data.divisor), data.train_y, flat(data.test_x, data.divisor)
+    start_values = initial_weights((images.shape[1], *HIDDEN, len(data.labels)), generator)
     # On the CPU alone, Adam(start_values) and optimizer.step(gradients) would do: NumPy arrays are updated in place.
     weights = {name: tercet.Matrix(array, device=device) for name, array in start_values.items()}
     optimizer = Adam(weights, lr=lr)
@@ -65,7 +69,7 @@ def train(data: idx.Dataset, device: tercet.Device, epochs: int, batch_size: int
     def on_host() -> Arrays:
         return {name: weight.numpy() for name, weight in weights.items()}
 
-    print(f"{len(labels):,} images, {data.classes} classes; Adam on {device} ({device.info.description})")
+    print(f"{len(labels):,} images, {len(data.labels)} classes; Adam on {device} ({device.info.description})")
     for epoch in range(epochs):
         start, total = time.perf_counter(), 0.0
         optimizer.lr = lr * (1 - epoch / epochs)
@@ -75,7 +79,7 @@ def train(data: idx.Dataset, device: tercet.Device, epochs: int, batch_size: int
             optimizer.step({name: tercet.Matrix(gradient, device=device) for name, gradient in gradients.items()})
             total += loss * len(batch)
         seconds = time.perf_counter() - start
-        accuracy = np.mean(forward(on_host(), data.test.images)[-1].argmax(axis=1) == data.test.labels)
+        accuracy = np.mean(forward(on_host(), test_images)[-1].argmax(axis=1) == data.test_y)
         print(f"epoch {epoch + 1}: loss {total / len(order):.4f}, test accuracy {accuracy:.2%}, {seconds:.2f} s")
 
 
@@ -87,7 +91,7 @@ def positive(text: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", help="holds the four IDX files, gzipped or not")
+    parser.add_argument("data", help="mnist, fashion-mnist, a folder of IDX files, an .npz or a CSV file")
     parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, opencl, opencl:1, numpy")
     parser.add_argument("--epochs", type=positive, default=3)
     parser.add_argument("--batch-size", type=positive, default=64)
@@ -96,7 +100,7 @@ def main() -> None:
     options = parser.parse_args()
     try:
         device = tercet.get_device(options.device)
-        train(idx.load(options.folder), device, options.epochs, options.batch_size, options.lr, options.seed)
+        train(read_dataset(options.data), device, options.epochs, options.batch_size, options.lr, options.seed)
     except (OSError, ValueError, tercet.DeviceError) as error:
         sys.exit(f"error: {error}")
 

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 # Before NumPy loads: products this small gain nothing from threads, and their sums would depend on the count.
 os.environ.update(dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"), "1"))
 
-import idx
 import numpy as np
-from numpy_mlp import HIDDEN, Arrays, forward, initial_weights, loss_and_gradients, positive
+from numpy_mlp import HIDDEN, Arrays, flat, forward, initial_weights, loss_and_gradients, positive
 
 import tercet
+from tercet.formats import Dataset, read_dataset
 from tercet.optim import AdamW, LossScaler
 from tercet.optim.schedules import Cosine
 
@@ -47,10 +47,10 @@ MODES = {
 }
 
 
-def train(data: idx.Dataset, mode: Mode, epochs: int, seed: int) -> tuple[float, float]:
+def train(data: Dataset, mode: Mode, epochs: int, seed: int) -> tuple[float, float]:
     """The final test accuracy in percent, and the bytes that training took for each parameter."""
     generator = np.random.default_rng(seed)
-    images, labels = data.train
+    images, labels = flat(data.train_x, data.divisor), data.train_y
 
     def narrow(arrays: Arrays) -> dict[str, Any]:
         return {name: tercet.asmatrix(array).astype(mode.dtype) for name, array in arrays.items()}
@@ -59,7 +59,7 @@ def train(data: idx.Dataset, mode: Mode, epochs: int, seed: int) -> tuple[float,
         """The passes compute in float32, but see only what the stored weights hold."""
         return {name: np.asarray(weight.astype("float32")) for name, weight in weights.items()}
 
-    weights = narrow(initial_weights((images.shape[1], *HIDDEN, data.classes), generator))
+    weights = narrow(initial_weights((images.shape[1], *HIDDEN, len(data.labels)), generator))
     # The rate falls to zero, so that the end point is not the noise of the last few batches.
     schedule = Cosine(epochs * math.ceil(len(labels) / BATCH_SIZE))
     optimizer = AdamW(weights, LR, schedule=schedule, rounding=mode.rounding, state_dtype=mode.state_dtype, seed=seed)
@@ -73,11 +73,11 @@ def train(data: idx.Dataset, mode: Mode, epochs: int, seed: int) -> tuple[float,
                 optimizer.step(narrow(gradients))
             else:
                 scaler.step(optimizer, narrow({name: g * scaler.scale for name, g in gradients.items()}))
-    guesses = forward(widened(), data.test.images)[-1].argmax(axis=1)
-    return 100 * float(np.mean(guesses == data.test.labels)), optimizer.bytes_per_parameter
+    guesses = forward(widened(), flat(data.test_x, data.divisor))[-1].argmax(axis=1)
+    return 100 * float(np.mean(guesses == data.test_y)), optimizer.bytes_per_parameter
 
 
-def compare(data: idx.Dataset, names: list[str], epochs: int, seeds: int) -> None:
+def compare(data: Dataset, names: list[str], epochs: int, seeds: int) -> None:
     print(f"{'mode':<20} {'bytes':>5} {'mean':>6} {'change':>6}  test accuracy by seed, in percent")
     means = {}
     for name in dict.fromkeys(["float32", *names]):
@@ -89,13 +89,13 @@ def compare(data: idx.Dataset, names: list[str], epochs: int, seeds: int) -> Non
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", help="holds the four IDX files, gzipped or not")
+    parser.add_argument("data", help="mnist, fashion-mnist, a folder of IDX files, an .npz or a CSV file")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES), help="float32 always runs")
     parser.add_argument("--epochs", type=positive, default=10)
     parser.add_argument("--seeds", type=positive, default=3, help="how many runs each mode gets")
     options = parser.parse_args()
     try:
-        compare(idx.load(options.folder), options.modes, options.epochs, options.seeds)
+        compare(read_dataset(options.data), options.modes, options.epochs, options.seeds)
     except (OSError, ValueError, tercet.DeviceError) as error:
         sys.exit(f"error: {error}")
 

@@ -89,7 +89,7 @@ class _Numbers:
                 values = np.loadtxt(rows, np.float64, comments=None, delimiter=GAP, usecols=self._columns, ndmin=2)
             except ValueError:
                 values = None
-            if values is None or not (-_LARGEST <= values.min() and values.max() <= _LARGEST):
+            if values is None or not (values.min() >= -_LARGEST and values.max() <= _LARGEST):
                 # A bad cell is reported without going over the rows before it again.
                 self._both_readings(start)
                 return None

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from ..kernels.dtypes import Array
-from . import arrays, idx, table
+from . import arrays, idx
 from .classes import classify
 from .refusal import joined
 from .samples import FEWEST_PIXELS, Report, Samples, unpacked
@@ -66,6 +66,9 @@ def _read_file(path: Path, label_column: str | int | None, report: Report) -> li
         raise ValueError(f"{path}: got an IDX file, expected a name such as train-images-idx3-ubyte to find its labels")
     if head.startswith(b"PK") and head[2:4] in (b"\3\4", b"\5\6"):
         return arrays.read(path, _test_file(path), report)
+    # Imported late, as `download` is, to keep `import tercet` short.
+    from . import table
+
     return table.read(path, _test_file(path), label_column, report)
 
 
@@ -94,7 +97,6 @@ def _read(source: str | os.PathLike[str], label_column: str | int | None, report
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))
     if not name or not path.exists():
-        # urllib takes a while to import.
         from . import download
 
         if (known := name.lower().replace("_", "-")) not in download.SETS:

@@ -23,6 +23,7 @@ LABEL_NAMES = ("label", "labels", "class", "target", "category", "species", "dig
 # The layout is judged from this many lines.
 _SAMPLE = 60
 _HEAD = 4096
+_SEPARATORS = "\t;|,"
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -92,15 +93,17 @@ def _read_lines(path: Path) -> list[str]:
             raise Refusal(f"line {line}: got the character {character!r}, expected text")
     if (count := text.count("\n")) > MAX_LINES:
         raise Refusal(f"got {count:,} lines, expected at most {MAX_LINES:,}")
-    return text.rstrip("\x1a").split("\n")
+    lines = text.rstrip("\x1a").split("\n")
+    for number, row in enumerate(lines, 1):
+        if len(row) >= MAX_COLUMNS and (count := max(map(row.count, _SEPARATORS + " "))) >= MAX_COLUMNS:
+            raise Refusal(f"line {number}: got {count + 1:,} columns, expected at most {MAX_COLUMNS:,}")
+    return lines
 
 
 def _records(lines: list[str], separator: str) -> Iterator[tuple[int, str]]:
     """Each row that is not blank, with its line, and without empty cells at its end."""
     numbered = enumerate(lines, 1)
     for number, line in numbered:
-        if (count := line.count(separator)) >= MAX_COLUMNS:
-            raise Refusal(f"line {number}: got {count + 1:,} columns, expected at most {MAX_COLUMNS:,}")
         if '"' in line:
             rest = (text + "\n" for text in chain([line], (text for _, text in numbered), ["\x02"]))
             try:
@@ -140,7 +143,7 @@ def _separator(lines: list[str]) -> str:
     if said := re.fullmatch(r'"?sep=([^"\w])"?[,;\t]*', lines[0].strip(" "), re.IGNORECASE):
         lines[0] = ""
         return said[1]
-    fits = {separator: _fit(lines, separator) for separator in "\t;|,"}
+    fits = {separator: _fit(lines, separator) for separator in _SEPARATORS}
     # Commas are in numbers too, so they and spaces count only when nothing else splits the lines as well.
     best = max(fits, key=lambda separator: fits[separator] / (2 if separator == "," else 1))
     return best if fits[best] or not _fit(lines, " ") else " "
@@ -162,10 +165,18 @@ def _find_header(rows: list[list[str]]) -> tuple[int | None, int]:
     usual = [row for row in rows if len(row) == width]
     usual = usual[len(usual) // 2 :]
     numeric = [column for column in range(width) if 2 * sum(is_number(row[column]) for row in usual) > len(usual)]
-    first = next(
-        (k for k, row in enumerate(rows) if 2 * sum(is_number(row[c]) for c in numeric if c < len(row)) > len(numeric)),
-        len(rows),
-    )
+    textual = set(range(width)).difference(numeric) if numeric else ()
+    classes = {(column, row[column]) for row in usual for column in textual if row[column].strip()}
+
+    def is_data(row: list[str]) -> bool:
+        # A first row that is bad, or cut short, must not pass for a header or a title.
+        if len(row) != width and len(row) > 1 and all(map(is_number, row)):
+            return True
+        if len(row) == width and len(usual) > 1 and any(cell in classes for cell in enumerate(row)):
+            return not any(cell.strip().lower() in LABEL_NAMES for cell in row)
+        return 2 * sum(is_number(row[column]) for column in numeric if column < len(row)) > len(numeric)
+
+    first = next((k for k, row in enumerate(rows) if is_data(row)), len(rows))
     above = [k for k in range(first) if 2 * sum(bool(cell.strip()) for cell in rows[k]) > width]
     named = [k for k in above if any(cell.strip().lower() in LABEL_NAMES for cell in rows[k])]
     if not named and first < len(rows) and _is_header_of_numbers(rows[first], rows[first + 1 :]):
@@ -203,12 +214,13 @@ def read_grid(path: Path, report: Report) -> Grid:
     if not records:
         raise Refusal("found no rows of numbers, expected features and a label on each line")
     width = len(names) if names else width
-    rows = []
-    for line, row in records:
+    # A column at the end may be empty all the way down, as the labels of a test file are.
+    padding = GAP * max(0, width - 1 - max(row.count(GAP) for _, row in records))
+    rows = [row + padding for _, row in records]
+    for (line, _), row in zip(records, rows):
         if (count := row.count(GAP) + 1) != width:
             expected = "the header has" if names else "the other rows have"
             hint = "; a decimal comma needs quotes or another separator" * (separator == "," and count > width)
             missing = f" (column {count + 1} is empty)" * (count < width)
             raise Refusal(f"line {line}: got {count:,} cells{missing}, expected {width:,} as {expected}{hint}")
-        rows.append(row)
     return Grid(names, width, rows, [line for line, _ in records], separator)

@@ -32,11 +32,9 @@ class _Columns:
 def _is_unused(grid: Grid, column: int) -> bool:
     """Whether the column is empty or only tells rows apart. Sorted data would give its labels away through that."""
     name = grid.names[column] if grid.names else ""
-    if name:
-        return _IDENTIFIER.fullmatch(name) is not None
-    if not any(grid.cells(column)):
+    if _IDENTIFIER.fullmatch(name) or not any(grid.cells(column)):
         return True
-    if column:
+    if name or column:
         return False
     cells = list(grid.cells(column))
     if grid.names:
@@ -95,7 +93,8 @@ def _find_label(grid: Grid, used: list[int], path: Path, report: Report) -> int:
 def _columns(grid: Grid, choice: str | int | None, path: Path, report: Report) -> _Columns:
     sample = grid.rows[0].split(GAP)
     # Going down every column of a wide file would take long.
-    suspects = [k for k in range(grid.width) if k == 0 or not sample[k].strip() or (grid.names and grid.names[k])]
+    names = grid.names or [""] * grid.width
+    suspects = [k for k, name in enumerate(names) if k == 0 or not sample[k].strip() or _IDENTIFIER.fullmatch(name)]
     unused = {k for k in suspects if _is_unused(grid, k)}
     used = [k for k in range(grid.width) if k not in unused]
     label = _find_label(grid, used, path, report) if choice is None else _chosen(grid, choice)

@@ -8,6 +8,7 @@ import pytest
 
 import tercet
 from tercet import Matrix
+from tercet.formats import Dataset
 from tests.arrays import assert_close, normal
 from tests.backends import missing, on, open_backend
 from tests.examples.test_numpy_mlp import FASHION_MNIST
@@ -37,10 +38,11 @@ def test_it_reaches_86_percent_on_fashion_mnist(device):
 @on("numpy", "rusticl", "opencl-gpu", "cuda")
 def test_another_device_learns_what_the_cpu_does(device, example, capsys):
     labels = np.arange(70) % 3
-    split = example.idx.Split(normal(0, (70, 20)) + np.eye(20, dtype="float32")[labels], labels)
+    x = normal(0, (70, 20)) + np.eye(20, dtype="float32")[labels]
+    data = Dataset(x, labels, x, labels, 1.0, ("0", "1", "2"), 0.0)
 
     def losses(place):
-        example.train(example.idx.Dataset(split, split, 3), tercet.get_device(place, reproducible=True), 3, 32, 0.01, 0)
+        example.train(data, tercet.get_device(place, reproducible=True), 3, 32, 0.01, 0)
         return [float(text) for text in re.findall(r"loss (\S+),", capsys.readouterr().out)]
 
     found = losses(device)
@@ -64,4 +66,4 @@ def test_the_gradients_are_the_losss(example):
 def test_bad_input_gives_a_message_and_no_traceback(tmp_path):
     done = run_example(tmp_path, "--device", "numpy")
     assert done.returncode != 0
-    assert "found no IDX files" in done.stderr and "Traceback" not in done.stderr
+    assert "found no data" in done.stderr and "Traceback" not in done.stderr

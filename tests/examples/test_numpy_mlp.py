@@ -29,7 +29,7 @@ def test_it_reaches_85_percent_on_fashion_mnist(device):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--device", "numpy"], "found no IDX files"),
+        (["--device", "numpy"], "found no data"),
         (["--device", "gpu"], "got 'gpu'"),
         (["--epochs", "0"], "at least 1"),
     ],
