@@ -10,7 +10,7 @@ from ..kernels.dtypes import arithmetic
 from ..matrix.functions import exp, log, softmax, tanh, where
 from ..matrix.fused import FusedKernel, kernel
 from ..matrix.matrix import Matrix
-from .arrays import as_gradient, empty_like, saved
+from .arrays import as_gradient, empty_like, saved, wide
 from .layer import Layer
 
 
@@ -64,11 +64,14 @@ class LeakyReLU(Layer):
 
     def forward(self, x: Matrix) -> Matrix:
         self._input = x
-        return self.backward(x)
+        return self._leaked(x, x)
 
     def backward(self, gradient: Matrix) -> Matrix:
         x = saved(self, "_input")
-        result: Matrix = _leak(as_gradient(self, gradient, x), x, self.negative_slope, out=empty_like(x))
+        return self._leaked(as_gradient(self, gradient, x), x)
+
+    def _leaked(self, value: Matrix, x: Matrix) -> Matrix:
+        result: Matrix = _leak(value, x, self.negative_slope, out=empty_like(x))
         return result
 
 
@@ -94,8 +97,9 @@ class Softmax(_AlongAxis):
     def backward(self, gradient: Matrix) -> Matrix:
         y = saved(self, "_output")
         gradient = as_gradient(self, gradient, y)
-        total = _total_product(gradient, y, axis=self.axis, keepdims=True)
-        result: Matrix = _softmax_chain(gradient, y, total)
+        # The gradient and the total may nearly cancel, so the total is not rounded to 16 bits.
+        total = _total_product(wide(gradient), y, axis=self.axis, keepdims=True)
+        result: Matrix = _softmax_chain(gradient, y, total, out=empty_like(y))
         return result
 
 
@@ -103,9 +107,8 @@ class LogSoftmax(_AlongAxis):
     """The logarithm of the softmax, without overflow or underflow."""
 
     def forward(self, x: Matrix) -> Matrix:
-        peak = x.max(self.axis, keepdims=True)
         # A wide peak makes the sum wide too: float16 cannot hold one over many classes.
-        peak = peak if peak.dtype == arithmetic(x.dtype) else peak.astype(arithmetic(x.dtype))
+        peak = wide(x.max(self.axis, keepdims=True))
         total = _total_exp(x, peak, axis=self.axis, keepdims=True)
         self._output: Matrix = _log_share(x, peak, total, out=empty_like(x))
         return self._output

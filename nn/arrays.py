@@ -9,7 +9,7 @@ from ..devices.checks import check_same_device, check_shape
 from ..devices.foreign import view_of
 from ..devices.protocol import Device
 from ..devices.view import allocate
-from ..kernels.dtypes import FLOATS, as_dtype
+from ..kernels.dtypes import FLOATS, arithmetic, as_dtype
 from ..kernels.layout import Shape
 from ..kernels.random import step_key
 from ..matrix.matrix import Matrix, Parameter, wrap
@@ -44,6 +44,11 @@ def as_gradient(layer: object, gradient: Any, like: Matrix, shape: Shape | None 
 def empty_like(x: Matrix) -> Matrix:
     """With the axes in the same order in memory, so that elementwise work on both is contiguous."""
     return wrap(allocate(x.device, x._view.layout.dense_like(x.dtype)))
+
+
+def wide(x: Matrix) -> Matrix:
+    """16-bit floats as float32, and any others as they are."""
+    return x if x.dtype == arithmetic(x.dtype) else x.astype(arithmetic(x.dtype))
 
 
 def new_parameter(shape: Shape, dtype: object, device: str | Device | None) -> Parameter:

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..devices.checks import check_count, check_number
+from ..devices.protocol import DeviceInfo
 from ..devices.registry import host_device
 from ..kernels.dtypes import FLOAT64, FLOATS
+from ..matrix.fused import FusedKernel
 from ..matrix.matrix import Matrix
 from .layer import Layer, reseed
 from .losses import Loss
@@ -32,7 +34,7 @@ def check_gradients(
         raise TypeError(f"layer: got {type(layer).__name__}, expected a Layer with no target, or a Loss with one")
     random = np.random.default_rng(check_count(seed, "seed"))
     device = x.device if isinstance(x, Matrix) and x.device.info.float64 else host_device()
-    x, twin = Matrix(x, FLOAT64, device), copy.deepcopy(layer)
+    x, twin = Matrix(x, FLOAT64, device), _copy_of(layer)
     arrays: dict[str, Matrix] = {"input": x}
     if isinstance(twin, Loss):
         target = Matrix(target, device=device)
@@ -67,10 +69,16 @@ def check_gradients(
         found[name] = gradient.numpy().astype(FLOAT64)
     errors = {name: _worst_error(arrays[name], found[name], output, weights, samples, random) for name in arrays}
     if wrong := [f"{name} by {error:.2g}" for name, error in errors.items() if not error <= tolerance]:
-        raise AssertionError(
-            f"{type(layer).__name__}.backward is off from finite differences: {', '.join(wrong)}"
-        )
+        raise AssertionError(f"{type(layer).__name__}.backward is off from finite differences: {', '.join(wrong)}")
     return errors
+
+
+def _copy_of(layer: Layer | Loss) -> Layer | Loss:
+    """Devices and kernels that it keeps hold compiled code, which cannot be copied and need not be."""
+    owners: list[object] = [*layer.layers().values()] if isinstance(layer, Layer) else [layer]
+    items = [item for owner in owners for item in vars(owner).values()]
+    kept = [x for x in items if isinstance(x, FusedKernel) or isinstance(getattr(x, "info", None), DeviceInfo)]
+    return copy.deepcopy(layer, {id(item): item for item in kept})
 
 
 def _worst_error(

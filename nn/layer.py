@@ -7,18 +7,22 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from ..devices.checks import check_count, check_flag
+from ..devices.foreign import view_of
 from ..devices.protocol import Device
 from ..devices.registry import get_device
 from ..kernels.dtypes import FLOATS, as_dtype
 from ..kernels.random import name_key, step_key
-from ..matrix.matrix import Matrix, Parameter
-from .arrays import as_input
+from ..matrix.matrix import Matrix, Parameter, wrap
+from .arrays import as_input, gradient_of
 
 Self = TypeVar("Self", bound="Layer")
 
 
 class Layer:
-    """Subclass it with `forward` and `backward`. Attributes that are Parameters or Layers are found by themselves."""
+    """Subclass it with `forward` and `backward`.
+
+    Parameters and Layers are found among its attributes, also inside lists, tuples and dicts.
+    """
 
     #: The names of Matrix attributes that are saved with the parameters but not trained. Update them in place.
     buffers: ClassVar[tuple[str, ...]] = ()
@@ -43,15 +47,25 @@ class Layer:
         """Set where this layer's random numbers go on from."""
 
     def __call__(self, x: Any) -> Matrix:
-        return self.forward(as_input(x, f"the input of {type(self).__name__}", None))
+        argument = f"the input of {type(self).__name__}"
+        if not isinstance(x, Matrix):
+            # Several devices can share host memory, so the weights say which one is meant.
+            x = wrap(view_of(x, argument, next((array.device for array in self.state_dict().values()), None)))
+        return self.forward(as_input(x, argument, None))
 
     def _children(self) -> Iterator[tuple[str, Layer]]:
-        for name, value in vars(self).items():
-            if isinstance(value, Layer):
-                yield name, value
-            elif isinstance(value, list | tuple | dict):
-                items = value.items() if isinstance(value, dict) else enumerate(value)
-                yield from ((f"{name}.{key}", item) for key, item in items if isinstance(item, Layer))
+        return ((name, item) for name, item in _members(vars(self)) if isinstance(item, Layer))
+
+    def _arrays(self) -> Iterator[tuple[str, Matrix]]:
+        """This layer's own parameters and buffers, each under the first name that it has."""
+        seen = set()
+        for name, item in _members(vars(self)):
+            is_buffer = name.partition(".")[0] in self.buffers and item is not None
+            if is_buffer and not isinstance(item, Matrix):
+                raise TypeError(f"the buffer {name!r} of {type(self).__name__}: got {item!r}, expected a Matrix")
+            if (is_buffer or (isinstance(item, Parameter) and name[0] != "_")) and id(item) not in seen:
+                seen.add(id(item))
+                yield name, item
 
     def layers(self) -> dict[str, Layer]:
         """This layer, named "", and all inside it by their dotted names."""
@@ -71,16 +85,19 @@ class Layer:
 
     def parameters(self) -> dict[str, Parameter]:
         """The parameters by PyTorch's names, ready for an optimizer."""
-        return {name: array for name, array in self.state_dict().items() if isinstance(array, Parameter)}
+        found = {name: array for name, array in self.state_dict().items() if isinstance(array, Parameter)}
+        names: dict[int, str] = {}
+        for name, parameter in found.items():
+            if names.setdefault(id(parameter), name) != name:
+                raise ValueError(
+                    f"{names[id(parameter)]!r} and {name!r} are the same Parameter, expected two; "
+                    f"each layer's backward pass would overwrite the other's gradient"
+                )
+        return found
 
     def state_dict(self) -> dict[str, Matrix]:
         """The parameters and buffers themselves, not copies, by PyTorch's names."""
-        return {
-            _join(path, name): value
-            for path, layer in self.layers().items()
-            for name, value in vars(layer).items()
-            if name in layer.buffers or (isinstance(value, Parameter) and not name.startswith("_"))
-        }
+        return {_join(path, name): array for path, layer in self.layers().items() for name, array in layer._arrays()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy in arrays of any library, such as a PyTorch module's `state_dict()`; or raise and change nothing."""
@@ -123,18 +140,19 @@ class Layer:
 
     def to(self: Self, device: str | Device | None = None, dtype: object = None) -> Self:
         """Move the layer, or convert its floats. Parameters are replaced, so do this before making an optimizer."""
-        target, real = device and get_device(device), None if dtype is None else as_dtype(dtype, FLOATS)
-        moved = []
-        for layer in self.layers().values():
-            for name, value in vars(layer).items():
-                if isinstance(value, Matrix):
-                    wanted = value.dtype if real is None or value.dtype not in FLOATS else real
-                    if wanted != value.dtype or (target or value.device) is not value.device:
-                        moved.append((layer, name, type(value)(value, wanted, target or value.device)))
-        for layer, name, value in moved:
-            if isinstance(value, Parameter):
-                value.grad = Matrix.zeros(value.shape, value.dtype, value.device)
-            setattr(layer, name, value)
+        target = None if device is None else get_device(device)
+        real = None if dtype is None else as_dtype(dtype, FLOATS)
+        layers = self.layers().values()
+        # All are copied before any is replaced, so that a failure changes nothing.
+        copies: dict[int, Matrix] = {}
+        for array in (item for layer in layers for _, item in _members(vars(layer)) if isinstance(item, Matrix)):
+            wanted = array.dtype if real is None or array.dtype not in FLOATS else real, target or array.device
+            if id(array) not in copies and (wanted[0] != array.dtype or wanted[1] is not array.device):
+                copy = copies[id(array)] = type(array)(array, *wanted)
+                if isinstance(copy, Parameter):
+                    gradient_of(copy)
+        for layer, attributes in [(layer, _replaced(vars(layer), copies)) for layer in layers]:
+            vars(layer).update(attributes)
         return self
 
     def __repr__(self) -> str:
@@ -145,6 +163,26 @@ class Layer:
 
 def _join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def _members(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Everything in nested lists, tuples and dicts, by its dotted name."""
+    if isinstance(value, list | tuple | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _members(item, _join(path, str(key)))
+    else:
+        yield path, value
+
+
+def _replaced(value: Any, copies: Mapping[int, Matrix]) -> Any:
+    """With the copy in place of each array that has one. Containers that hold none stay the objects they are."""
+    if not any(id(item) in copies for _, item in _members(value)):
+        return value
+    if isinstance(value, dict):
+        return {key: _replaced(item, copies) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(_replaced(item, copies) for item in value)
+    return copies[id(value)]
 
 
 def _key(seed: int, path: str) -> int:
@@ -178,9 +216,6 @@ class Sequential(Layer):
     def _children(self) -> Iterator[tuple[str, Layer]]:
         return iter(self._layers.items())
 
-    def __call__(self, x: Any) -> Matrix:
-        return self.forward(x)
-
     def forward(self, x: Matrix) -> Matrix:
         for layer in self._layers.values():
             x = layer(x)
@@ -192,6 +227,9 @@ class Sequential(Layer):
         return gradient
 
     def _backward_to_parameters(self, gradient: Matrix) -> None:
+        if type(self).backward is not Sequential.backward:
+            self.backward(gradient)
+            return
         layers = list(self._layers.values())
         first = next((position for position, layer in enumerate(layers) if layer.parameters()), None)
         if first is not None:
@@ -216,7 +254,7 @@ class Sequential(Layer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Such a layer would be accepted and never run.
-        if isinstance(value, Layer):
+        if name != "_layers" and any(isinstance(item, Layer) for _, item in _members(value)):
             raise AttributeError(f"cannot set the layer {name!r} of a Sequential; make a new Sequential")
         super().__setattr__(name, value)
 

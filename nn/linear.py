@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from ..devices.checks import check_count, check_flag
 from ..devices.protocol import Device
@@ -32,9 +31,6 @@ class Linear(Layer):
 
     def _initialize(self, key: int) -> None:
         draw_weights(self.weight, self.bias, key)
-
-    def __call__(self, x: Any) -> Matrix:
-        return self.forward(as_input(x, "the input of Linear", self.weight))
 
     def forward(self, x: Matrix) -> Matrix:
         x = as_input(x, "the input of Linear", self.weight)

@@ -14,7 +14,7 @@ from ..matrix.functions import clip, exp, log, maximum, where
 from ..matrix.fused import FusedKernel, kernel
 from ..matrix.matrix import Matrix, wrap
 from .activations import LogSoftmax
-from .arrays import as_input, empty_like, saved
+from .arrays import as_input, empty_like, saved, wide
 
 
 class Loss:
@@ -37,10 +37,6 @@ class Loss:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
-
-
-def _wide(x: Matrix) -> Matrix:
-    return x if x.dtype == arithmetic(x.dtype) else x.astype(arithmetic(x.dtype))
 
 
 @kernel(reduce="sum")
@@ -68,7 +64,7 @@ class NLLLoss(Loss):
             indexing.whole_numbers(target, None, 0, classes, "target")
         self._prediction = prediction
         self._operands = (
-            self._log_probabilities(_wide(prediction)),
+            self._log_probabilities(wide(prediction)),
             target[:, None],
             wrap(indexing.counting(target._view, classes)),
         )

@@ -66,9 +66,6 @@ class BatchNorm(Layer):
         self.weight[...] = self.running_var[...] = 1
         self.bias[...] = self.running_mean[...] = self.num_batches_tracked[...] = 0
 
-    def __call__(self, x: Any) -> Matrix:
-        return self.forward(as_input(x, "the input of BatchNorm", self.weight))
-
     def forward(self, x: Matrix) -> Matrix:
         given = as_input(x, "the input of BatchNorm", self.weight)
         if given.ndim < 2 or (x := channels_last(given, self.layout)).shape[-1] != self.num_features:
