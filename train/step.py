@@ -9,7 +9,7 @@ import numpy as np
 from ..devices import recording
 from ..devices.foreign import is_device_array, view_of
 from ..devices.protocol import Command, Device
-from ..devices.view import Call, allocate
+from ..devices.view import Call, allocate, upload
 from ..kernels import basic
 from ..kernels.dtypes import FLOATS, INT64, Array, DType, as_dtype
 from ..kernels.layout import Layout
@@ -23,6 +23,7 @@ from ..optim.result import StepResult
 
 #: Each holds a step's temporaries, so only the most recently used are kept.
 _RECORDINGS = 4
+_QUEUED_BYTES = 1 << 20
 
 
 class _Shape:
@@ -65,8 +66,8 @@ class TrainingStep:
         shape = self._shape_for(key, x, y)
         if shape.classes is not None and isinstance(y, np.ndarray):
             _check_labels(y, shape.classes)
-        shape.x.copy_from(x)
-        shape.y.copy_from(y)
+        _load(shape.x, x)
+        _load(shape.y, y)
         if shape.replay is None and shape.has_run and self._records:
             self._record(shape)
         if shape.replay is None or shape.loss is None:
@@ -141,6 +142,17 @@ def _as_batch(data: Any, argument: str) -> Matrix | Array:
     if type(data) is np.ndarray and data.dtype.kind in "biuf":
         return data
     return host_values(data, None, argument)
+
+
+def _load(target: Matrix, source: Matrix | Array) -> None:
+    device, buffer, layout, _ = view = target._view
+    if not isinstance(source, np.ndarray) or source.dtype != layout.dtype:
+        target.copy_from(source)
+    elif device.info.memory != "host" and 0 < source.nbytes <= _QUEUED_BYTES:
+        # Bytes cannot change, so the device need not be waited for.
+        device.write(buffer, source.tobytes())
+    else:
+        upload(view, source)
 
 
 def _check_labels(labels: Array, classes: int) -> None:
