@@ -1,0 +1,29 @@
+"""Give a model's loss and accuracy on the test set, with dropout off."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+
+from ..devices.registry import get_device
+from ..train.epochs import evaluate
+from . import settings as options
+from .models import Weights, prepare
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="an archive, or a safetensors, .npz or gocunets JSON file")
+    options.add_shared_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    chosen = options.given(arguments)
+    # Another share than in training would put training examples into the test set.
+    settings = options.fresh(options.of_data(Weights.of(arguments.file).metadata, arguments.file) | chosen)
+    task = prepare(settings, arguments.file, get_device(arguments.device, reproducible=settings.reproducible))
+    score = evaluate(task.model, task.loss, task.test)
+    if not math.isfinite(score.loss):
+        raise ValueError(f"{arguments.file!r}: got the loss {score.loss}, expected a finite one; see `tercet inspect`")
+    print(json.dumps(score._asdict()) if arguments.json else score)
+    return 0

@@ -1,0 +1,60 @@
+"""Where a training run writes its result, and the checkpoint that it can be resumed from."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from ..formats import atomic, files
+from ..formats.calls import save
+from ..train.session import TrainingSession
+
+
+class _Abandoned(Exception):
+    """Ends a trial write."""
+
+
+class Output:
+    """An archive is its own checkpoint. A format that holds only weights has one beside it until the run ends."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._format: Any = files.format_by_suffix(path)
+        self.checkpoint = path if self._format in (None, "safetensors") else f"{path}.resume.safetensors"
+
+    def check_writable(self, data: str) -> None:
+        for path in (self.path, self.checkpoint):
+            if not path or atomic.is_special(path):
+                raise ValueError(f"OUT: got {path!r}, expected the path of a file, not a folder, a pipe or a device")
+            if os.path.exists(path) and os.path.exists(data) and os.path.samefile(path, data):
+                raise ValueError(f"OUT: got {path!r}, which is the data, expected another file")
+            try:
+                with suppress(_Abandoned), atomic.replacing(path):
+                    raise _Abandoned
+            except OSError as error:
+                raise OSError(f"OUT: cannot write {path!r}: {error.strerror or error}") from None
+
+    def check_holds(self, session: TrainingSession, metadata: Mapping[str, Any]) -> None:
+        if self.checkpoint != self.path:
+            try:
+                self._save_weights(io.BytesIO(), session, metadata)
+            except ValueError as error:
+                raise ValueError(f"OUT: {self.path!r} could not hold this model; use .safetensors ({error})") from None
+
+    def _save_weights(self, file: Any, session: TrainingSession, metadata: Mapping[str, Any]) -> None:
+        # The record of the run has local paths, and such files travel.
+        kept = {name: value for name, value in metadata.items() if name != "run"}
+        if self._format == "gocunets":
+            kept = {name: value for name, value in kept.items() if name == "test_loss"}
+        save(file, session.model, metadata=kept, format=self._format)
+
+    def finish(self, session: TrainingSession, metadata: Mapping[str, Any]) -> None:
+        if self.checkpoint == self.path:
+            session.save(self.path, metadata)
+        else:
+            self._save_weights(self.path, session, metadata)
+            with suppress(FileNotFoundError):
+                os.unlink(self.checkpoint)

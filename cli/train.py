@@ -1,0 +1,191 @@
+"""Train a classifier, from fresh weights or those in IN, and save it as OUT.
+
+Ctrl-C saves a checkpoint, as does the end of each epoch. --resume continues from it with the same options, and ends
+with the same bits as a run that never stopped.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import sys
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from ..devices.registry import get_device
+from ..train import recipes
+from ..train.batches import Batches, Examples
+from ..train.epochs import Score, evaluate, finish_epoch
+from ..train.session import TrainingSession
+from . import settings as options
+from .models import Weights, prepare, report
+from .outputs import Output
+from .settings import Settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [[IN] OUT] --data PATH [options]"
+    add = parser.add_argument
+    add("first", nargs="?", metavar="IN", help="starting weights: an archive, or a safetensors, .npz or JSON file")
+    add("second", nargs="?", metavar="OUT", help="an archive; or only the weights, if it ends in .npz or .json")
+    options.add_shared_arguments(parser)
+    add("--optimizer", type=str.lower, choices=recipes.OPTIMIZERS, help="(default: sgd)")
+    add("--lr", type=float, metavar="X", help="the learning rate (default: 0.01 for sgd, else the optimizer's own)")
+    add("--epochs", type=int, metavar="N", help="in all, counting those before a --resume (default: 10)")
+    add("--batch-size", type=int, metavar="N", help="(default: 64)")
+    add("--seed", type=int, metavar="N", help="for the weights, the shuffle and dropout (default: 0)")
+    add("--splits", type=int, metavar="N", help="deal the batches among N clients (default: $N_SPLITS, or 1)")
+    add("--split", type=int, metavar="K", help="train as client K, from 0 (default: $SPLIT)")
+    add("--resume", action="store_true", help="continue the run that was writing OUT")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    start, out = (None, arguments.first) if arguments.second is None else (arguments.first, arguments.second)
+    output, chosen = None if out is None else Output(out), options.given(arguments)
+    checkpoint = _checkpoint_to_resume(start, output) if arguments.resume else None
+    if checkpoint is None:
+        settings = options.fresh(chosen)
+    else:
+        settings = options.resumed(
+            chosen, options.recorded(checkpoint.metadata["run"], checkpoint.path), checkpoint.path
+        )
+    device = get_device(arguments.device, reproducible=settings.reproducible)
+    if output is not None:
+        output.check_writable(settings.data)
+
+    if checkpoint is None:
+        task = prepare(settings, start, device)
+    else:
+        task = prepare(replace(settings, model=None), checkpoint.path, device)
+    rate = {} if settings.lr is None else {"lr": settings.lr}
+    optimizer = recipes.OPTIMIZERS[settings.optimizer](task.model.parameters(), **rate)
+    settings = replace(settings, lr=optimizer.lr, model=settings.model or task.name)
+    batches = Batches(task.train, settings.batch_size, settings.seed, settings.splits, settings.split)
+    record = asdict(settings) | {"start": start and os.path.realpath(start), "data_checksum": _checksum(task.train)}
+
+    sample = task.train.x.shape[1:]
+    with TrainingSession(
+        task.model, task.loss, optimizer, seed=settings.seed, input_shape=sample, labels=task.labels
+    ) as session:
+        if checkpoint is not None:
+            assert output is not None
+            earlier = checkpoint.metadata["run"]
+            if earlier.get("data_checksum") != record["data_checksum"]:
+                raise ValueError(f"{settings.data!r}: got other data than the run in {checkpoint.path!r} trained on")
+            session.load(checkpoint.path)
+            _check_position(session.step, len(batches), settings.epochs, checkpoint.path, output)
+            session.metadata = {}
+            if checkpoint.path == output.checkpoint:
+                record["start"] = earlier.get("start")
+        metadata = {
+            "examples": len(batches.rows),
+            "labels": task.labels,
+            "label_column": settings.label_column,
+            "holdout": settings.holdout,
+            "run": record,
+        }
+        if output is not None:
+            output.check_holds(session, metadata)
+        share = f" (split {settings.split} of {settings.splits})" if settings.splits > 1 else ""
+        report(
+            f"Training {settings.model} on {device} with {settings.optimizer} at rate {settings.lr:g}: "
+            f"{len(batches.rows):,} examples{share} in {len(batches):,} batches, {len(task.test.y):,} to test on"
+        )
+        if checkpoint is not None:
+            report(f"Resuming {checkpoint.path!r} after {_position(session.step, len(batches))}")
+        score, seconds = _train(session, batches, task.test, settings, output, metadata)
+    if arguments.json:
+        print(json.dumps({**score._asdict(), "epoch_seconds": seconds}))
+    else:
+        print(score)
+    return 0
+
+
+def _checkpoint_to_resume(start: str | None, output: Output | None) -> Weights:
+    """OUT's own, or else IN, so that a run can also go on under a new name."""
+    if output is None:
+        raise ValueError("--resume: got no OUT, expected the file that the interrupted run was writing")
+    path = output.checkpoint if start is None or os.path.exists(output.checkpoint) else start
+    if not os.path.exists(path):
+        raise ValueError(f"--resume: found no checkpoint at {path!r}; leave it out to start a new run")
+    checkpoint = Weights.of(path)
+    if not checkpoint.has_network or not isinstance(record := checkpoint.metadata.get("run"), dict):
+        raise ValueError(
+            f"--resume: {path!r} is no checkpoint of `tercet train`; to start from its weights, give it as IN "
+            f"and leave out --resume"
+        )
+    if start is not None and os.path.realpath(start) not in (os.path.realpath(path), record.get("start")):
+        raise ValueError(f"IN: got {start!r}, but the run in {path!r} did not start from it; leave it out")
+    return checkpoint
+
+
+def _check_position(step: int, steps_an_epoch: int, epochs: int, path: str, output: Output) -> None:
+    if step > epochs * steps_an_epoch:
+        raise ValueError(f"--epochs: got {epochs}, but the run in {path!r} has done {_position(step, steps_an_epoch)}")
+    # IN then held only the starting weights, of a run that saved nothing.
+    if step == epochs * steps_an_epoch and path != output.checkpoint:
+        raise ValueError(
+            f"--resume: found no checkpoint at {output.checkpoint!r}, and the run in {path!r} is complete; "
+            f"raise --epochs to extend that one, or leave out --resume to start from its weights"
+        )
+
+
+def _position(step: int, steps_an_epoch: int) -> str:
+    return "{} epoch(s) and {} batch(es)".format(*divmod(step, steps_an_epoch))
+
+
+def _checksum(examples: Examples) -> str:
+    """Of the values alone, so that the files may move, or be unpacked."""
+    x, y = (np.ascontiguousarray(array).data for array in (examples.x, examples.y))
+    return f"{zlib.crc32(y, zlib.crc32(x)):08x}"
+
+
+def _train(
+    session: TrainingSession,
+    batches: Batches,
+    test: Examples,
+    settings: Settings,
+    output: Output | None,
+    metadata: Mapping[str, Any],
+) -> tuple[Score, list[float]]:
+    seconds: list[float] = []
+    last, saved = settings.epochs * len(batches), session.step
+    prefix = f"split {settings.split}, " if settings.splits > 1 else ""
+    try:
+        while True:
+            name = f"{prefix}epoch {session.step // len(batches) + 1}/{settings.epochs}"
+            if has_trained := session.step < last:
+                seconds.append(finish_epoch(session, batches, _progress(name, session.step, len(batches))))
+            score = evaluate(session.model, session.loss, test)
+            if not math.isfinite(score.loss):
+                raise FloatingPointError(f"the test loss is {score.loss} after step {session.step}; try a lower --lr")
+            scored = {**metadata, "test_loss": score.loss, "test_acc": score.acc}
+            if output is not None and session.step < last:
+                session.save(output.checkpoint, scored)
+            elif output is not None:
+                output.finish(session, scored)
+            saved = session.step
+            if has_trained:
+                report(f"{name}: {seconds[-1]:.2f} s, {score}")
+            if session.step == last:
+                return score, seconds
+    except KeyboardInterrupt:
+        if output is None or session.step == 0:
+            report("Nothing is saved" + (", because no OUT was given" if output is None else ""))
+        else:
+            session.save(output.checkpoint, metadata)
+            report(f"Saved {output.checkpoint!r} after {_position(session.step, len(batches))}; --resume continues")
+        raise
+    except FloatingPointError as error:
+        kept = f" ({output.checkpoint!r} keeps step {saved})" if output and saved else ""
+        raise FloatingPointError(f"{error}{kept}") from None
+
+
+def _progress(name: str, step: int, steps_an_epoch: int) -> list[Any]:
+    return []

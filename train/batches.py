@@ -1,0 +1,78 @@
+"""Examples in memory, dealt into shuffled batches and among federated clients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..kernels.dtypes import FLOAT32, FLOAT64, Array
+from ..kernels.random import name_key, step_key
+
+#: Values that are gathered and scaled at once: enough to spread NumPy's cost per call, few enough to stay in cache.
+_CHUNK = 1 << 17
+
+
+class Examples(NamedTuple):
+    """Samples in their stored dtype, their class numbers, and what a model's input is divided by."""
+
+    x: Array
+    y: Array
+    divisor: float
+
+    def inputs(self, rows: Array | slice) -> Array:
+        """A new array, because a session fetches the next batch while the last one is still to be used."""
+        stored = self.x[rows] if isinstance(rows, slice) else self.x.take(rows, axis=0)
+        values = stored.astype(FLOAT64 if stored.dtype == FLOAT64 else FLOAT32)
+        if self.divisor != 1:
+            values /= self.divisor
+        return values
+
+
+def shuffled(rows: Array, seed: int, epoch: int) -> Array:
+    """The rows, sorted by a hash of each. NumPy's generators may change between its versions."""
+    keys = rows.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    keys += np.uint64(step_key(step_key(seed, name_key("shuffle")), epoch))
+    # SplitMix64's finaliser is one-to-one, so no two keys tie and every sort gives the same order.
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        keys ^= keys >> np.uint64(shift)
+        keys *= np.uint64(factor)
+    result: Array = rows[np.argsort(keys)]
+    return result
+
+
+class Batches:
+    """One client's batches, as a function of the seed and the step.
+
+    Client `split` owns the first epoch's batches whose index modulo `splits` is `split`. Later epochs shuffle those
+    same examples, so no two clients ever see the same one.
+    """
+
+    def __init__(self, examples: Examples, batch_size: int, seed: int, splits: int = 1, split: int = 0) -> None:
+        count = len(examples.y)
+        self._examples, self._size, self._seed = examples, min(batch_size, count), seed
+        total = -(-count // self._size)
+        if split >= total:
+            raise ValueError(
+                f"split {split} of {splits} is empty: {count:,} examples make {total:,} batch(es) of {batch_size:,}; "
+                f"use fewer splits or a smaller batch size"
+            )
+        order = shuffled(np.arange(count), seed, 0)
+        self.rows: Array = order[np.arange(count) // self._size % min(splits, total) == split]
+
+    def __len__(self) -> int:
+        """The steps of an epoch."""
+        return -(-len(self.rows) // self._size)
+
+    def rest_of_epoch(self, step: int) -> Iterator[tuple[Array, Array]]:
+        """The batches from the one that follows `step` completed steps to the end of its epoch."""
+        epoch, done = divmod(step, len(self))
+        order, size = shuffled(self.rows, self._seed, epoch), self._size
+        chunk = size * max(1, _CHUNK // (size * math.prod(self._examples.x.shape[1:])))
+        for start in range(done * size, len(order), chunk):
+            rows = order[start : start + chunk]
+            x, y = self._examples.inputs(rows), self._examples.y[rows]
+            for at in range(0, len(rows), size):
+                yield x[at : at + size], y[at : at + size]
