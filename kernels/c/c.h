@@ -19,14 +19,14 @@ typedef int flag;
 #define KERNEL __attribute__((visibility("default"))) void tercet_kernel(const i64 *table, i64 group)
 #define GROUP_ID group
 #define ARRAY(type, n) ((type *)addresses[n])
-/* Four vectors in flight hide the latency of divide and square root. */
+/* Several vectors in flight hide the latency of divide and square root. */
 #ifdef __clang__
 #define SIMD _Pragma("clang loop vectorize(assume_safety) interleave_count(4)")
 #define SHORT_SIMD _Pragma("clang loop vectorize(assume_safety) interleave_count(1)")
 #define SCALAR _Pragma("clang loop vectorize(disable) interleave(disable)")
 #define UNROLL _Pragma("unroll")
 #else
-#define SIMD _Pragma("GCC ivdep") _Pragma("GCC unroll 4")
+#define SIMD _Pragma("GCC ivdep") _Pragma("GCC unroll 2")
 #define SHORT_SIMD _Pragma("GCC ivdep")
 #define SCALAR
 #define UNROLL _Pragma("GCC unroll 32")
