@@ -1,0 +1,236 @@
+"""Epochs of `tercet train`'s recipes at batch 64, against PyTorch or, on OpenCL, against tinygrad.
+
+Contenders take turns at a slice of an epoch, and the times are scaled to a whole one. The data is Fashion-MNIST from
+the folder in DATA_DIR or from Debian's package, and otherwise generated. Accuracies come from `tercet train --json`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
+from itertools import chain, count, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tercet
+from tercet.formats.datasets import read_dataset
+from tercet.train import recipes
+from tercet.train.batches import Batches, Examples
+from tercet.train.epochs import evaluate, finish_epoch
+
+from ..adams import peer
+from ..harness import TERCET, Bench, Contender, Disagreement, Missing, Row, Workload
+from ..models import Array
+
+TORCH = "torch, fused, channels-last"
+BATCH, EXAMPLES = 64, 60_000
+_EPOCH = -(-EXAMPLES // BATCH)
+_RATES = {"sgd": 0.01, "adam": 1e-3}
+_STATM = Path("/proc/self/statm")
+
+
+class Job(NamedTuple):
+    model: str
+    optimizer: str
+    #: The least ratio against PyTorch on a CPU.
+    target: float
+    #: The steps of one turn on cpu, cuda and opencl.
+    steps: tuple[int, int, int]
+
+
+JOBS = {
+    "mlp-sgd": Job("mlp", "sgd", 3, (_EPOCH, 200, 60)),
+    "mlp-adam": Job("mlp", "adam", 3, (_EPOCH, 200, 60)),
+    "cnn-adam": Job("cnn", "adam", 1.3, (100, 100, 6)),
+}
+
+
+def workloads(bench: Bench) -> dict[str, Workload]:
+    if bench.backend not in ("cpu", "cuda", "opencl"):
+        return {}
+    found: dict[str, Workload] = {name: partial(_epochs, bench, job) for name, job in JOBS.items()}
+    if bench.backend == "cpu":
+        found |= {"flat-memory": partial(_memory, bench), "ten-times": partial(_scaling, bench)}
+    return found
+
+
+def _is_quick(bench: Bench) -> bool:
+    return bench.pause == 0
+
+
+@cache
+def _data() -> tuple[Examples, str]:
+    folder = os.environ.get("DATA_DIR") or "/usr/share/datasets/fashion-mnist"
+    if os.path.isdir(folder):
+        dataset = read_dataset(folder)
+        return Examples(dataset.train_x, dataset.train_y, dataset.divisor), folder
+    generator = np.random.default_rng(0)
+    pixels = generator.integers(256, size=(EXAMPLES, 1, 28, 28), dtype=np.uint8)
+    return Examples(pixels, generator.integers(10, size=EXAMPLES), 255.0), "generated data"
+
+
+def _resized(size: int) -> Examples:
+    x, y, divisor = _data()[0]
+    rows = np.arange(size) % len(y)
+    return Examples(x[rows], y[rows], divisor)
+
+
+def _session(bench: Bench, job: Job) -> tercet.TrainingSession:
+    model, _ = recipes.MODELS[job.model]((1, 28, 28), 10, bench.device)
+    optimizer = recipes.OPTIMIZERS[job.optimizer](model.initialize(0).parameters(), lr=_RATES[job.optimizer])
+    return tercet.TrainingSession(model, tercet.nn.NLLLoss(), optimizer)
+
+
+def _endless(examples: Examples) -> Iterator[tuple[Array, Array]]:
+    batches = Batches(examples, BATCH, seed=0)
+    return chain.from_iterable(batches.rest_of_epoch(epoch * len(batches)) for epoch in count())
+
+
+#: A peer, and its loss on the first batch of the data before any training, without dropout.
+Peer = tuple[Contender, float]
+
+
+def _torch(bench: Bench, job: Job, weights: dict[str, Array], steps: int) -> Peer:
+    torch, is_cuda = peer("torch"), bench.backend == "cuda"
+    if is_cuda and not torch.cuda.is_available():
+        raise Missing(f"torch {torch.__version__} finds no GPU")
+    torch.set_num_threads(tercet.get_num_threads())
+    torch.backends.cudnn.benchmark = True
+    nn, device, examples = torch.nn, f"cuda:{bench.index}" if is_cuda else "cpu", _data()[0]
+    relu = partial(nn.ReLU, inplace=True)
+    if job.model == "mlp":
+        layers = [nn.Flatten(), nn.Linear(784, 64), relu(), nn.Dropout(), nn.Linear(64, 32), relu(), nn.Linear(32, 10)]
+    else:
+        layers = [nn.Conv2d(1, 16, 3, padding=1), relu(), nn.MaxPool2d(2), nn.Conv2d(16, 32, 3, padding=1), relu()]
+        layers += [nn.MaxPool2d(2), nn.Flatten(), nn.Linear(1568, 128), relu(), nn.Linear(128, 10)]
+    model = nn.Sequential(*layers)
+    model.load_state_dict(dict(zip(model.state_dict(), map(torch.tensor, weights.values()))))
+    model.to(device, memory_format=torch.channels_last)
+    make = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[job.optimizer]
+    optimizer = make(model.parameters(), lr=_RATES[job.optimizer], fused=True)
+    x, y = (torch.tensor(array, device=device) for array in (examples.inputs(slice(None)), examples.y))
+    x = x.view(len(y), -1)
+
+    def loss_at(rows: Any) -> Any:
+        # With one channel, only these strides say channels-last.
+        images = x.index_select(0, rows).view(-1, 28, 28, 1).permute(0, 3, 1, 2)
+        return nn.functional.cross_entropy(model(images), y.index_select(0, rows))
+
+    model.eval()
+    first = loss_at(torch.arange(BATCH, device=device)).item()
+    model.train()
+    batches = chain.from_iterable(torch.randperm(len(y), device=device).split(BATCH) for _ in count())
+
+    def run() -> None:
+        for rows in islice(batches, steps):
+            optimizer.zero_grad()
+            loss_at(rows).backward()
+            optimizer.step()
+
+    return Contender(run, partial(torch.cuda.synchronize, device) if is_cuda else lambda: None), first
+
+
+def _tinygrad(bench: Bench, job: Job, weights: dict[str, Array], steps: int, *, fused: bool) -> Peer:
+    tinygrad, runtime, optim = map(peer, ("tinygrad", "tinygrad.runtime.ops_cl", "tinygrad.nn.optim"))
+    # tinygrad looks at the first platform alone, which need not be the one that Tercet runs on.
+    handle = ctypes.cast(bench.queue.device.int_ptr, runtime.cl.cl_device_id)
+    runtime.CLDevice.device_ids = (runtime.cl.cl_device_id * 1)(handle)
+
+    def upload(array: Array) -> Any:
+        return tinygrad.Tensor(array.copy(), device="CL").contiguous().realize()
+
+    w, examples = {name: upload(array) for name, array in weights.items()}, _data()[0]
+    make = {"sgd": optim.SGD, "adam": optim.Adam}[job.optimizer]
+    optimizer = make(list(w.values()), _RATES[job.optimizer], fused=fused)
+
+    def dense(x: Any, name: str) -> Any:
+        return x.flatten(1).linear(w[f"{name}.weight"].T, w[f"{name}.bias"])
+
+    def loss_of(x: Any, y: Any) -> Any:
+        if job.model == "mlp":
+            return dense(dense(dense(x, "fc1").relu().dropout(0.5), "fc2").relu(), "fc3").cross_entropy(y)
+        for name in ("conv1", "conv2"):
+            x = x.conv2d(w[f"{name}.weight"], w[f"{name}.bias"], padding=1).relu().max_pool2d(2)
+        return dense(dense(x, "fc1").relu(), "fc2").cross_entropy(y)
+
+    def step(x: Any, y: Any) -> None:
+        with tinygrad.Context(TRAINING=1):
+            optimizer.zero_grad()
+            loss_of(x, y).backward()
+            optimizer.step()
+
+    first = loss_of(upload(examples.inputs(slice(BATCH))), upload(examples.y[:BATCH].astype(np.int32))).item()
+    # Its recording takes one shape only, so it is spared the short last batch.
+    jitted, batches = tinygrad.TinyJit(step), (batch for batch in _endless(examples) if len(batch[1]) == BATCH)
+
+    def run() -> None:
+        for x, y in islice(batches, steps):
+            jitted(upload(x), upload(y.astype(np.int32)))
+
+    return Contender(run, tinygrad.Device["CL"].synchronize), first
+
+
+def _epochs(bench: Bench, job: Job) -> list[Row]:
+    steps = 3 if _is_quick(bench) else job.steps[("cpu", "cuda", "opencl").index(bench.backend)]
+    (examples, origin), session = _data(), _session(bench, job)
+    weights = {name: array.numpy() for name, array in session.model.state_dict().items()}
+    expected = evaluate(session.model, session.loss, Examples(examples.x[:BATCH], examples.y[:BATCH], examples.divisor))
+    peers: dict[str, Callable[..., Peer]] = {TORCH: _torch}
+    targets = {TORCH: job.target} if bench.backend == "cpu" else {}
+    if bench.backend == "opencl":
+        peers = {"tinygrad, jitted": partial(_tinygrad, fused=False)}
+        if job.optimizer == "adam":
+            peers["tinygrad, jitted, fused"] = partial(_tinygrad, fused=True)
+        targets = dict.fromkeys(peers, 2.0)
+
+    batches = _endless(examples)
+    contenders: dict[str, Contender | Missing] = {
+        TERCET: Contender(lambda: session.run(islice(batches, steps)), bench.device.synchronize)
+    }
+    for name, make in peers.items():
+        try:
+            contenders[name], loss = make(bench, job, weights, steps)
+        except Missing as reason:
+            contenders[name] = reason
+            continue
+        if not abs(loss - expected.loss) < 1e-3:
+            raise Disagreement(f"from the same weights {name}'s loss is {loss} and {TERCET}'s {expected.loss}")
+    rows, scale = bench.compare(contenders, targets), _EPOCH / steps
+    for row in rows:
+        if row.value is not None and row.quartiles is not None:
+            row.value, row.quartiles = row.value * scale, (row.quartiles[0] * scale, row.quartiles[1] * scale)
+    rows[0].note = f"an epoch, from turns of {steps} steps on {origin}"
+    return rows
+
+
+def _memory(bench: Bench) -> list[Row]:
+    """Of the whole process, so that what the C code and the allocator hold is counted too."""
+    if not _STATM.exists():
+        return [Row("growth", note=f"missing: {_STATM}")]
+    examples, epochs = (_resized(200), 2) if _is_quick(bench) else (_data()[0], 20)
+    session, batches, resident = _session(bench, JOBS["mlp-adam"]), Batches(examples, BATCH, seed=0), []
+    gc.collect()
+    for _ in range(3 + epochs):
+        finish_epoch(session, batches)
+        evaluate(session.model, session.loss, Examples(examples.x[:10_000], examples.y[:10_000], examples.divisor))
+        resident.append(int(_STATM.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"))
+    growth = max(0, resident[-1] - resident[2]) / epochs
+    return [Row("growth an epoch", growth, "B", most=1 << 17, note=f"resident memory, over {epochs} epochs")]
+
+
+def _scaling(bench: Bench) -> list[Row]:
+    size, contenders = 200 if _is_quick(bench) else EXAMPLES, {}
+    for examples in map(_resized, (size, 10 * size)):
+        run = partial(finish_epoch, _session(bench, JOBS["mlp-sgd"]), Batches(examples, BATCH, seed=0))
+        contenders[f"{len(examples.y):,} examples"] = Contender(run)
+    times = replace(bench, rounds=min(bench.rounds, 5)).race(contenders)
+    small, large = (Row(name, statistics.median(seconds)) for name, seconds in times.items())
+    assert small.value and large.value
+    return [small, large, Row("the larger over the smaller", large.value / small.value, "x", most=12)]
