@@ -11,15 +11,16 @@ from itertools import chain
 import numpy as np
 
 from ..kernels.dtypes import Array
-from .classes import MISSING
+from .classes import AS_ASCII, MISSING
 from .refusal import Refusal, shown
 
 #: Stands between the cells of a row, whatever the file has. A list for each row would take twenty times the memory.
 GAP = "\x01"
 _CELLS_AT_ONCE = 1 << 18
 _LARGEST = float(np.finfo(np.float32).max)
+_DIGITS = f"0123456789{GAP}".encode()
 _TRUTH = {"true": 1.0, "false": 0.0}
-_PLAINER = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": " ", "'": " "})
+_PLAINER = AS_ASCII | dict.fromkeys(map(ord, "\u00a0\u202f\u2009\u2019'"), ord(" "))
 _STYLES = [
     (
         mark,
@@ -73,7 +74,7 @@ class _Numbers:
         pairs = (readings(cells[column]) for cells in rows for column in self._columns)
         values = np.fromiter(chain.from_iterable(pairs), np.float64).reshape(-1, len(self._columns), 2)
         values[np.abs(values) > _LARGEST] = np.nan
-        if (bad := np.isnan(values).all(axis=2)).any():
+        if (bad := np.isnan(values[..., 0]) & np.isnan(values[..., 1])).any():
             place, cell = self._at(start, bad)
             got = shown(cell) if cell else "an empty cell"
             finite = is_number(cell) or cell.lower() in MISSING
@@ -81,12 +82,14 @@ class _Numbers:
         return values[..., 0], values[..., 1]
 
     def plain(self) -> list[Array] | None:
-        """By NumPy's parser, which is ten times as fast, if every cell is a number as Python writes them."""
+        """By NumPy's parser, which is far faster, if every cell is a number as Python writes them."""
         chunks = []
         for start in self._starts:
             rows = self._rows[start : start + self._step]
+            # Integers parse much faster. Older NumPy would truncate a fraction, so it is not simply tried.
+            dtype = np.float64 if "".join(rows).encode().translate(None, _DIGITS) else np.int64
             try:
-                values = np.loadtxt(rows, np.float64, comments=None, delimiter=GAP, usecols=self._columns, ndmin=2)
+                values = np.loadtxt(rows, dtype, comments=None, delimiter=GAP, usecols=self._columns, ndmin=2)
             except ValueError:
                 values = None
             if values is None or not (values.min() >= -_LARGEST and values.max() <= _LARGEST):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
@@ -16,19 +17,21 @@ MAX_CLASSES = 65_536
 #: Whole-number labels below this are their own class, so that files which lack some classes still agree.
 SMALL = 1000
 MISSING = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "inf", "-inf", "#value!", "#ref!", "#div/0!"})
+#: The minus sign, and the full-width characters of East Asian keyboards.
+AS_ASCII = {0x2212: ord("-"), **{code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}}
 # Three zeros after the mark may be thousands, except after a 0.
 _WHOLE = re.compile(r"([+-]?[0-9]{1,18})(?:[.,](?!000$)0*)?|(0)[.,]000")
-_FRACTION = re.compile(r"[+-]?([0-9]*[.,][0-9]+|[0-9]+(?=[eE]))([eE][+-]?[0-9]+)?")
+# Without a sign in its exponent, 1E3 is more likely a code than a number.
+_FRACTION = re.compile(r"[+-]?([0-9]*[.,][0-9]+|[0-9]+(?=[eE][+-]))([eE][+-]?[0-9]+)?")
 
 
 def name_of(label: object) -> str:
     """One spelling for each whole number: 7, 07, 7.0 and NumPy's 7.000e+00 are the same class."""
-    text = str(label).strip().replace("\u2212", "-")
+    text = unicodedata.normalize("NFC", str(label)).translate(AS_ASCII).strip()
     if whole := _WHOLE.fullmatch(text):
         return str(int(whole[1] or whole[2]))
     if _FRACTION.fullmatch(text) and not text.endswith(",000") and (value := float(text.replace(",", "."))) % 1 == 0:
-        # Without a mark, 1E3 is more likely a code than a number.
-        return str(int(value)) if "." in text or "," in text else text
+        return str(int(value))
     return text
 
 
@@ -68,6 +71,11 @@ def _check(census: _Census) -> None:
     for name in counts:
         if name.lower() in MISSING or _FRACTION.fullmatch(name):
             raise census.refuse(name, "a whole number or the name of a class")
+    spellings: dict[str, str] = {}
+    for name, _ in counts.most_common():
+        # Letters and chemical symbols do differ by case alone.
+        if len(name) > 2 and (usual_name := spellings.setdefault(name.casefold().rstrip("."), name)) != name:
+            raise census.refuse(name, f"one spelling for each class, and others have {shown(usual_name)}")
     if len(counts) > max(100, total / 2):
         raise ValueError(
             f"{census.place(next(iter(counts)))}: got {len(counts):,} different labels for {total:,} samples, "
@@ -92,12 +100,10 @@ def _order(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _remark(census: _Census, report: Report) -> None:
-    trained, spellings = set(census.columns[0][0]), dict[str, str]()
+    trained = set(census.columns[0][0])
     remarks = []
     for name, count in census.counts.items():
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
-            remarks.append((name, f"is a class of its own, apart from {shown(other)}"))
-        elif name not in trained:
+        if name not in trained:
             remarks.append((name, "is not in the training set"))
         elif count == 1:
             remarks.append((name, "occurs only once"))

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from .cells import GAP, is_number, readings
 from .refusal import Refusal, shown
@@ -56,6 +57,14 @@ class Grid:
         return (row.split(GAP, column + 1)[column].strip() for row in self.rows)
 
 
+class _Record(NamedTuple):
+    line: int
+    #: Without the empty cells at its end.
+    text: str
+    #: With them.
+    width: int
+
+
 def _encoding(head: bytes) -> str:
     encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8-sig")
     if encoding == "utf-8-sig" and head.count(0) * 3 > len(head):
@@ -100,8 +109,8 @@ def _read_lines(path: Path) -> list[str]:
     return lines
 
 
-def _records(lines: list[str], separator: str) -> Iterator[tuple[int, str]]:
-    """Each row that is not blank, with its line, and without empty cells at its end."""
+def _records(lines: list[str], separator: str) -> Iterator[_Record]:
+    """The rows that are not blank."""
     numbered = enumerate(lines, 1)
     for number, line in numbered:
         if '"' in line:
@@ -115,8 +124,8 @@ def _records(lines: list[str], separator: str) -> Iterator[tuple[int, str]]:
             row = row.replace("\n", " ")
         else:
             row = GAP.join(line.split()) if separator == " " else line.replace(separator, GAP)
-        if row := row.rstrip(GAP + " \t\u00a0"):
-            yield number, row
+        if text := row.rstrip(GAP + " \t\u00a0"):
+            yield _Record(number, text, row.count(GAP) + 1)
 
 
 def _usual_width(rows: list[list[str]]) -> int:
@@ -128,8 +137,8 @@ def _fit(lines: list[str], separator: str) -> float:
     """The share of cells that are numbers when the lines are split so."""
     rows: list[list[str]] = []
     try:
-        for _, row in islice(_records(lines, separator), _SAMPLE):
-            rows.append(row.split(GAP))
+        for record in islice(_records(lines, separator), _SAMPLE):
+            rows.append(record.text.split(GAP))
     except Refusal:
         if not rows:
             return 0.0
@@ -193,34 +202,38 @@ def _is_comment(row: str) -> bool:
     return row.startswith("# ") or row == "#"
 
 
+def _of_width(records: list[_Record], width: int, separator: str) -> list[str]:
+    # A column at the end may be left out all the way down, as the labels of a test file are.
+    least = min(width, max(record.width for record in records))
+    rows = []
+    for line, text, written in records:
+        filled = text.count(GAP) + 1
+        if filled > width or written < least:
+            hint = "; a decimal comma needs quotes or another separator" * (separator == "," and filled > width)
+            raise Refusal(f"line {line}: got {filled:,} cell{'s' * (filled > 1)}, expected {width:,}{hint}")
+        rows.append(text + GAP * (width - filled))
+    return rows
+
+
 def read_grid(path: Path, report: Report) -> Grid:
     lines = _read_lines(path)
     separator = _separator(lines)
     records = list(_records(lines, separator))
     del lines
-    sample = [row.split(GAP) for _, row in records[:_SAMPLE]]
+    sample = [record.text.split(GAP) for record in records[:_SAMPLE]]
     if not sample or (width := _usual_width(sample)) < 2:
-        got = f"one column, {shown(sample[0][0])} on line {records[0][0]}" if sample else "an empty file"
+        got = f"one column, {shown(sample[0][0])} on line {records[0].line}" if sample else "an empty file"
         raise Refusal(f"got {got}; expected features and a label, separated by commas, semicolons, tabs or spaces")
     header, first = _find_header(sample)
-    if titles := records[: first if header is None else header]:
-        report(f"{path}: skipping what is above line {records[len(titles) - len(records)][0]}: {shown(sample[0][0])}")
+    if 0 < (top := first if header is None else header) < len(records):
+        report(f"{path}: skipping what is above line {records[top].line}: {shown(sample[0][0])}")
     names = None
     if header is not None:
         # NumPy's savetxt puts "# " before a header.
-        text = records[header][1].removeprefix("#" + (GAP if separator == " " else " "))
+        text = records[header].text.removeprefix("#" + (GAP if separator == " " else " "))
         names = [" ".join(name.split()) for name in text.split(GAP)]
-    records = [record for record in records[first:] if not _is_comment(record[1])]
+    records = [record for record in records[first:] if not _is_comment(record.text)]
     if not records:
         raise Refusal("found no rows of numbers, expected features and a label on each line")
     width = len(names) if names else width
-    # A column at the end may be empty all the way down, as the labels of a test file are.
-    padding = GAP * max(0, width - 1 - max(row.count(GAP) for _, row in records))
-    rows = [row + padding for _, row in records]
-    for (line, _), row in zip(records, rows):
-        if (count := row.count(GAP) + 1) != width:
-            expected = "the header has" if names else "the other rows have"
-            hint = "; a decimal comma needs quotes or another separator" * (separator == "," and count > width)
-            missing = f" (column {count + 1} is empty)" * (count < width)
-            raise Refusal(f"line {line}: got {count:,} cells{missing}, expected {width:,} as {expected}{hint}")
-    return Grid(names, width, rows, [line for line, _ in records], separator)
+    return Grid(names, width, _of_width(records, width, separator), [record.line for record in records], separator)

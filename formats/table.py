@@ -32,7 +32,7 @@ class _Columns:
 def _is_unused(grid: Grid, column: int) -> bool:
     """Whether the column is empty or only tells rows apart. Sorted data would give its labels away through that."""
     name = grid.names[column] if grid.names else ""
-    if _IDENTIFIER.fullmatch(name) or not any(grid.cells(column)):
+    if _IDENTIFIER.fullmatch(name) or not (_PIXEL.fullmatch(name) or any(grid.cells(column))):
         return True
     if name or column:
         return False
@@ -40,6 +40,12 @@ def _is_unused(grid: Grid, column: int) -> bool:
     if grid.names:
         return len(set(cells)) == len(cells)
     return len(cells) > 10 and cells in ([str(k + start) for k in range(len(cells))] for start in (0, 1))
+
+
+def _holds_words(grid: Grid, column: int) -> bool:
+    """Names or remarks. A column with any digit, such as "12 kg", is more likely a feature that needs mending."""
+    cells = set(grid.cells(column))
+    return any(cells) and not any(is_number(cell) or re.search(r"\d", cell) for cell in cells)
 
 
 def _chosen(grid: Grid, choice: str | int) -> int:
@@ -100,8 +106,15 @@ def _columns(grid: Grid, choice: str | int | None, path: Path, report: Report) -
     label = _find_label(grid, used, path, report) if choice is None else _chosen(grid, choice)
     if ignored := [k for k in sorted(unused) if k != label and any(grid.cells(k))]:
         report(f"{path}: not training on {joined(map(grid.title, ignored))}, which only tells rows apart")
-    if not (features := [k for k in used if k != label]):
-        raise Refusal(f"got only the labels, in {grid.title(label)}, expected columns of features too")
+    features = [k for k in used if k != label]
+    if words := [k for k in features if not is_number(sample[k]) and _holds_words(grid, k)]:
+        report(f"{path}: not training on {joined(map(grid.title, words))}, which holds words and no numbers")
+        features = sorted(set(features).difference(words))
+    if not features:
+        raise Refusal(f"got labels in {grid.title(label)} and no numbers beside them, expected columns of features")
+    if all(_PIXEL.fullmatch(names[k]) for k in features):
+        # Sorting columns by name puts pixel10 before pixel2.
+        features.sort(key=lambda k: [int(number) for number in re.findall(r"\d{1,18}", names[k])])
     return _Columns(label, features)
 
 

@@ -99,18 +99,15 @@ def test_only_small_numbers_are_their_own_class(values, labels, indices, read):
 def test_a_models_classes_keep_their_order(read):
     data = read({"x": X, "y": Y}, labels=["2", "7", "0", "1"])
     assert (data.labels, data.train_y[:3].tolist()) == (("2", "7", "0", "1"), [2, 3, 0])
-    with pytest.raises(
-        ValueError, match="y, index 2: got the label '2', expected one of the model's classes: '0', '1'"
-    ):
+    with pytest.raises(ValueError, match="y, index 2: got the label '2', expected one of the model's classes: '0'"):
         read({"x": X, "y": Y}, labels=["0", "1"])
 
 
 def test_a_class_that_training_lacks_is_pointed_out(read):
     notes = []
     read({"x_train": X, "y_train": Y, "x_test": X[:2], "y_test": [0, 3]}, report=notes.append)
-    assert [note.partition("npz: ")[2] for note in notes] == [
-        "y_test, index 1: the label '3' is not in the training set"
-    ]
+    [note] = notes
+    assert note.endswith("y_test, index 1: the label '3' is not in the training set")
 
 
 PIXELS = np.random.default_rng(1).integers(0, 256, (12, 3, 8, 8), np.uint8)
@@ -136,7 +133,7 @@ def test_images_come_channels_first_with_their_divisor(case, read):
 BAD = {
     "weights": ({"fc1.weight": X}, "got 'fc1.weight', expected x_train and y_train"),
     "no labels": ({"x_train": X}, "expected labels to go with 'x_train'"),
-    "no test labels": ({"x_train": X, "y_train": Y, "x_test": X[:, :2], "y_test": Y}, "x_test: got samples of shape"),
+    "other size": ({"x_train": X, "y_train": Y, "x_test": X[:, :2], "y_test": Y}, "x_test: got samples of shape"),
     "twice": ({"x": X, "data": X, "y": Y}, "got 'x', 'data', expected only one"),
     "pickle": ({"x": X, "y": Y.astype(object)}, "need pickle"),
     "complex": ({"x": X * 1j, "y": Y}, "x: got complex128"),

@@ -53,6 +53,9 @@ FORMS = {
     "empty columns": each_line(",{},,"),
     "named empty column": PLAIN.replace("label", "label,notes"),
     "quoted": each_line('"{2}","{3}","{4}"').replace("length", 'length,\n""cm""'),
+    "remarks": each_line("{},").replace("label,", "label,remarks").replace("3,red,", "3,red,checked"),
+    "decomposed accent": PLAIN.replace("é", "e\u0301", 1),
+    "full-width": PLAIN.replace("3,red", "\uff13,\uff52ed"),
     "index": each_line("{1},{0}"),
     "id": "PassengerId" + each_line("{1},{0}"),
     "label first": each_line("{4},{2},{3}"),
@@ -118,10 +121,14 @@ BAD = {
     "word": (PLAIN.replace("45.5", "heavy"), r"line 4, column 2 \('weight'\): got 'heavy', expected a number"),
     "bad first row": (PLAIN.replace("1.5,1200", "x,y"), "line 2, column 1 .*: got 'x'"),
     "bad first row, no header": ("x,?,red\n" + "\n".join(LINES[1:]), "line 1, column 1.*: got 'x'"),
+    "short first row": ("1,2\n" + "1,2,3,4,5,x\n" * 3, "line 1: got 2 cells"),
+    "units": ("a,b,label\n1,2 kg,x\n3,4 kg,z\n", "line 2, column 2 .*: got '2 kg'"),
+    "empty pixel": ("label,pixel0,pixel1\n0,1,\n1,2,\n", "line 2, column 3 .*: got an empty cell"),
+    "spelling": (PLAIN + "1,2,Red.\n", r"line 6, column 3 .*: got the label 'Red\.', .* others have 'red'"),
     "hole": (PLAIN.replace("-0.25", ""), "line 3, column 1 .*: got an empty cell"),
     "NaN": (PLAIN.replace("45.5", "NaN"), "line 4, column 2 .*: got 'NaN', expected a finite number"),
     "overflow": (PLAIN.replace("45.5", "1e99"), "line 4, column 2 .* fits float32"),
-    "short row": (PLAIN + "\n\n1,2\n", "line 8: got 2 cells .*, expected 3 as the header has"),
+    "short row": (PLAIN + "\n\n1,2\n", "line 8: got 2 cells, expected 3"),
     "bare decimal comma": (PLAIN.replace("45.5", "45,5"), "line 4: got 4 cells.*decimal comma needs quotes"),
     "open quote": (PLAIN.replace("45.5", '"45.5'), "line 4: got a quotation mark that is never closed"),
     "two marks": (EUROPEAN.replace("45,5", "45.5"), "line 2, .* decimal comma, '1,5', and line 4, .* decimal point"),
@@ -145,7 +152,7 @@ def test_a_bad_or_ambiguous_table_is_refused_with_the_place(case, read):
 
 @pytest.mark.parametrize("choice", ["kind", "KIND", 2, "2", -2])
 def test_the_label_column_can_be_chosen(choice, read):
-    data = read("label,kind,a\n5,1.0,7\n6,00,8\n", label_column=choice)
+    data = read("label,kind,a\n5,1.0,7\n6,0E+00,8\n", label_column=choice)
     assert (data.train_x.tolist(), data.train_y.tolist()) == ([[5, 7], [6, 8]], [1, 0])
 
 
@@ -157,8 +164,8 @@ def test_a_column_that_is_not_there_is_refused(choice, read):
 
 def test_what_is_left_out_or_inferred_is_said(read):
     notes = []
-    read("Wines\nid" + each_line("{1},{0}").replace("label", "wine").replace("5,red", "5,Red"), report=notes.append)
-    for words in ("above line 2: 'Wines'", "taking column 4 ('wine')", "not training on column 1", "apart from 'red'"):
+    read("Wines\nid" + each_line("{1},{0}").replace("label", "wine").replace("5,red", "5,white"), report=notes.append)
+    for words in ("above line 2: 'Wines'", "taking column 4 ('wine')", "not training on column 1", "occurs only once"):
         assert any(words in note for note in notes), notes
 
 
@@ -202,6 +209,12 @@ def test_mnist_in_two_files(header, tmp_path):
         np.testing.assert_array_equal(data.train_x, IMAGES, strict=True)
         np.testing.assert_array_equal(data.test_x, IMAGES[:3], strict=True)
         assert (data.train_y.tolist(), data.test_y.tolist(), data.divisor) == (DIGITS.tolist(), [0, 1, 2], 255)
+
+
+def test_pixels_go_by_their_numbers(tmp_path):
+    order = np.argsort(HEADERS["Kaggle"])
+    save(tmp_path / "digits.csv", ROWS[:, order], sorted(HEADERS["Kaggle"]))
+    np.testing.assert_array_equal(read_dataset(tmp_path, holdout=0).train_x, IMAGES)
 
 
 def test_kaggles_test_file_has_no_labels_so_a_share_is_held_out(tmp_path):
