@@ -3,7 +3,7 @@
 from . import nn, optim, train
 from .devices import Device, DeviceError
 from .devices.registry import get_device, get_num_threads, list_devices, set_num_threads
-from .formats.calls import load, read_weights, save
+from .formats.calls import load, read_weights, save, save_filters
 from .matrix.functions import abs as abs
 from .matrix.functions import (
     add,
@@ -58,6 +58,7 @@ __all__ = [
     "power",
     "read_weights",
     "save",
+    "save_filters",
     "set_num_threads",
     "softmax",
     "sqrt",

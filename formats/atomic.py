@@ -9,9 +9,9 @@ import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from .streams import os_errors_naming
+from .streams import Sink, is_path, os_errors_naming
 
 _DESCRIPTORS = "/proc/self/fd"
 
@@ -118,3 +118,14 @@ def replacing(path: str) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             os.unlink(temporary)
+
+
+def write_bytes(file: Any, data: bytes) -> None:
+    """To a path, atomically where it is a plain file, or to a binary stream."""
+    if not is_path(file):
+        (sink := Sink(file)).write(data)
+        sink.flush()
+        return
+    path = os.fsdecode(file)
+    with os_errors_naming(path), open(path, "wb") if is_special(path) else replacing(path) as out:
+        out.write(data)

@@ -24,8 +24,10 @@ def save(
     `model` is a dict of arrays by name, a list of them, or an object whose `state_dict()` gives one. `metadata` is
     plain data. A path that ends in .npz or .json is written in that format, unless `format` says otherwise.
     """
-    from . import files, models, plain
-    from .contents import OPTIMIZER, Contents
+    from . import files, models, networks, plain
+    from .contents import GOCUNETS, OPTIMIZER, Contents
+    from .refusal import naming
+    from .streams import label_of
     from .tensor import of_view
 
     if model is None and optimizer is None:
@@ -37,7 +39,11 @@ def save(
         raise ValueError("model: got no arrays, expected at least one")
     sections = {} if optimizer is None else {OPTIMIZER: models.state_of(optimizer)}
     weights = {name: of_view(view) for name, view in views.items()}
-    files.write(file, Contents(weights, plain.simplified(metadata or {}, ("metadata",)), sections), format)
+    contents = Contents(weights, plain.simplified(metadata or {}, ("metadata",)), sections)
+    if networks.is_network(model) and (format or files.format_by_suffix(file)) == GOCUNETS:
+        with naming(label_of(file, "write")):
+            contents = networks.by_position(model, contents)
+    files.write(file, contents, format)
 
 
 def load(file: File, model: Any = None, optimizer: Any = None) -> dict[str, Any]:
@@ -57,3 +63,15 @@ def read_weights(file: File) -> dict[str, Array]:
     with files.opened(file) as contents:
         contents.verify()
         return {name: layouts.standard(tensor).numpy() for name, tensor in contents.weights.items()}
+
+
+def save_filters(filters: Any, file: File, *, scale: int = 8) -> None:
+    """Write a convolution's filters as a PNG, from the layer or any (out, in, rows, columns) array.
+
+    Each value is a square of `scale` pixels. Zero is mid-grey, and the largest magnitude is black or white.
+    """
+    from . import atomic, png
+    from .streams import label_of
+
+    label_of(file, "write")
+    atomic.write_bytes(file, png.encode(png.picture_of(filters, scale)))

@@ -161,7 +161,7 @@ def write(out: Any, contents: Contents) -> None:
         out.write(b"}\n")
         return
     out.write(b'"Layers":[')
-    for number, (kind, names) in enumerate(layers):
+    for number, (kind, names, *_) in enumerate(layers):
         out.write(f'{"," if number else ""}{{"layer":"{kind}"'.encode())
         for role in ROLES:
             out.write(f',"{role}":{{'.encode())

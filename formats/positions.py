@@ -24,10 +24,17 @@ class Layer(NamedTuple):
     kind: str
     #: The name of the weight in each role that is used.
     names: dict[str, str]
+    #: Known only for a model made of layers: whether its input is NHWC, and the last convolution's channels.
+    is_channels_last: bool = False
+    channels: int = 0
 
 
 def _role(name: str) -> str:
     return name.rpartition(".")[2]
+
+
+def is_statistic(name: str) -> bool:
+    return _role(name) in _STATISTICS
 
 
 def inferred_layers(weights: Mapping[str, Tensor]) -> list[Layer]:
@@ -61,12 +68,16 @@ def recorded_layers(contents: Contents) -> list[Layer] | None:
     return layers
 
 
-def _fitted(tensor: Tensor, like: Tensor | None) -> Tensor:
-    tensor = layouts.standard(tensor)
+def _fitted(tensor: Tensor, like: Tensor | None, is_channels_last: bool = False) -> Tensor:
+    # A dense layer's inputs come in the order in which the image before it was flattened.
+    is_flattened_last = is_channels_last and like is not None and len(like.shape) == 2
+    tensor = layouts.channels_last(tensor) if is_flattened_last else layouts.standard(tensor)
     return tensor.rearranged(like.shape, np.asarray) if like is not None and tensor.size == like.size else tensor
 
 
-def renamed(contents: Contents, model: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
+def renamed(
+    contents: Contents, model: Mapping[str, Tensor], own: list[Layer] | None = None
+) -> dict[str, Tensor] | None:
     """The weights under the model's names and in its shapes, or None for a file that is matched by name.
 
     The model's running statistics, which such a file lacks, stand for themselves.
@@ -75,8 +86,8 @@ def renamed(contents: Contents, model: Mapping[str, Tensor]) -> dict[str, Tensor
         return {name: _fitted(contents.weights[SINGLE], like) for name, like in model.items()}
     if (recorded := recorded_layers(contents)) is None:
         return None
-    result = {name: tensor for name, tensor in model.items() if _role(name) in _STATISTICS}
-    own = inferred_layers({name: tensor for name, tensor in model.items() if name not in result})
+    result = {name: tensor for name, tensor in model.items() if is_statistic(name)}
+    own = own or inferred_layers({name: tensor for name, tensor in model.items() if name not in result})
     saved = [layer for layer in recorded if layer.names]
     if len(saved) != len(own):
         raise Refusal(f"it has {len(saved)} layer(s) with weights, expected the model's {len(own)}")
@@ -86,7 +97,7 @@ def renamed(contents: Contents, model: Mapping[str, Tensor]) -> dict[str, Tensor
             raise Refusal(f"it has a {theirs.kind} layer where the model has {shown(name)}, expected {ours.kind}")
         prefix = name.removesuffix(role)
         for role, name in theirs.names.items():
-            result[prefix + role] = _fitted(contents.weights[name], model.get(prefix + role))
+            result[prefix + role] = _fitted(contents.weights[name], model.get(prefix + role), ours.is_channels_last)
     return result
 
 

@@ -11,18 +11,22 @@ from typing import Any
 from ..devices.checks import check_writeable
 from ..devices.foreign import is_instance, mark_written
 from ..devices.view import View
-from . import files, layouts, models, positions
-from .contents import OPTIMIZER, Contents
+from . import files, layouts, models, networks, positions
+from .contents import GOCUNETS, OPTIMIZER, Contents
 from .refusal import Refusal, joined, listed, shown
 from .tensor import Tensor, of_view
 
 
-def _match(contents: Contents, views: Mapping[str, View]) -> tuple[dict[str, Tensor], bool]:
+def _match(contents: Contents, model: Any, views: Mapping[str, View]) -> tuple[dict[str, Tensor], bool]:
     """The tensor to copy into each of the model's arrays, and whether they were paired by position."""
     own = {name: of_view(view) for name, view in views.items()}
     saved = {name: layouts.standard(tensor) for name, tensor in contents.weights.items()}
     is_alike = saved.keys() == own.keys() and all(saved[name].shape == own[name].shape for name in own)
-    renamed = None if is_alike else positions.renamed(contents, own)
+    if networks.is_network(model) and GOCUNETS in contents.sections:
+        # A Sequential's names are positions too, so that they agree says nothing of the kinds.
+        renamed = positions.renamed(contents, own, networks.entries_of(model, own))
+    else:
+        renamed = None if is_alike else positions.renamed(contents, own)
     saved = saved if renamed is None else renamed
     # Hugging Face's files hold tied weights under one of their names only.
     filled = {models.memory_of(view) for name, view in views.items() if name in saved}
@@ -97,7 +101,7 @@ def _restore(opened: AbstractContextManager[Contents], model: Any, optimizer: An
     if optimizer is not None:
         models.check_optimizer(optimizer)
     with opened as contents:
-        weights, is_by_position = ({}, False) if model is None else _match(contents, views)
+        weights, is_by_position = ({}, False) if model is None else _match(contents, model, views)
         if optimizer is not None and OPTIMIZER not in contents.sections:
             raise Refusal("it holds no optimizer state; leave out optimizer= to load the weights alone")
         contents.verify()

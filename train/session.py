@@ -79,6 +79,7 @@ class TrainingSession:
         self._failure: BaseException | None = None
         self._latest: Matrix | None = None
         self._unchecked: tuple[Matrix, StepResult] | None = None
+        self._checked: tuple[Matrix | None, float] = None, math.nan
 
     @property
     def input_size(self) -> int | None:
@@ -231,6 +232,7 @@ class TrainingSession:
             self._end()
 
     def _loop(self, feed: Feed, callbacks: list[Callback], interrupts: Interrupts) -> State:
+        self._check_loss()
         reseed(self.model, self.seed, self.step)
         is_late = self._train.device.info.memory != "host"
         if not feed.has_more():
@@ -246,6 +248,7 @@ class TrainingSession:
                 if not feed.has_more():
                     return State.COMPLETED
             except BaseException:
+                # The step was taken, whatever became of the next item.
                 self._report_step(callbacks, interrupts)
                 raise
             self._report_step(callbacks, interrupts)
@@ -267,17 +270,16 @@ class TrainingSession:
         if self._unchecked is None:
             return
         with self._lock:
-            if (
-                (outcome := self._unchecked)
-                and not math.isfinite(value := outcome[0].item())
-                and not outcome[1].skipped
-            ):
-                # It stays unchecked, so that nothing is trained or saved until a load.
-                raise FloatingPointError(
-                    f"the loss is {'NaN' if math.isnan(value) else 'infinite'} at step {self.step}; check the data, "
-                    f"or load the last checkpoint and lower the learning rate"
-                )
-            self._unchecked = None
+            if self._unchecked is not None:
+                loss, result = self._unchecked
+                self._checked = loss, (value := loss.item())
+                if not math.isfinite(value) and not result.skipped:
+                    # It stays unchecked, so that nothing is trained or saved until a load.
+                    raise FloatingPointError(
+                        f"the loss is {'NaN' if math.isnan(value) else 'infinite'} at step {self.step}; "
+                        f"check the data, or load the last checkpoint and lower the learning rate"
+                    )
+                self._unchecked = None
 
     def _report_step(self, callbacks: list[Callback], interrupts: Interrupts) -> None:
         self.state, interrupts.patience = State.STEP_COMPLETED, WHEN_REPEATED
