@@ -21,8 +21,9 @@ class _Elementwise(Layer):
     _chain: FusedKernel
 
     def forward(self, x: Matrix) -> Matrix:
-        self._output: Matrix = self._function(x, out=empty_like(x))
-        return self._output
+        self._output = y = empty_like(x)
+        self._function(x, out=y)
+        return y
 
     def backward(self, gradient: Matrix) -> Matrix:
         y = saved(self, "_output")
@@ -110,8 +111,9 @@ class LogSoftmax(_AlongAxis):
         # A wide peak makes the sum wide too: float16 cannot hold one over many classes.
         peak = wide(x.max(self.axis, keepdims=True))
         total = _total_exp(x, peak, axis=self.axis, keepdims=True)
-        self._output: Matrix = _log_share(x, peak, total, out=empty_like(x))
-        return self._output
+        self._output = y = empty_like(x)
+        _log_share(x, peak, total, out=y)
+        return y
 
     def backward(self, gradient: Matrix) -> Matrix:
         y = saved(self, "_output")

@@ -8,6 +8,7 @@ from typing import Any
 from ..devices.checks import check_same_device, check_shape
 from ..devices.foreign import view_of
 from ..devices.protocol import Device
+from ..devices.registry import is_reproducible_twin
 from ..devices.view import allocate
 from ..kernels.dtypes import FLOATS, arithmetic, as_dtype
 from ..kernels.layout import Shape
@@ -25,6 +26,9 @@ def as_input(x: Any, argument: str, like: Matrix | None) -> Matrix:
         check_same_device(view, argument, like._view, "the layer")
         if view.layout.dtype != like.dtype:
             raise TypeError(f"{argument}: got dtype {view.layout.dtype}, expected {like.dtype}; convert it with astype")
+        if view.device is not like.device and is_reproducible_twin(like.device):
+            # A weight's gradient is a product of an input and a gradient alone, so they must rule out vendors too.
+            return wrap(view._replace(device=like.device))
     return x if type(x) is Matrix else wrap(view)
 
 

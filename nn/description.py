@@ -27,7 +27,7 @@ def options_of(item: Any) -> dict[str, Any]:
     """The arguments that would make a built-in layer or loss again; none for a user's own."""
     if type(item) not in (*_WITH_WEIGHTS, *_WITHOUT_WEIGHTS, *_LOSSES.values()):
         return {}
-    derived = {"bias": lambda: item.bias is not None, "dtype": lambda: item.weight.dtype.name}
+    derived: dict[str, Any] = {"bias": lambda: item.bias is not None, "dtype": lambda: item.weight.dtype.name}
     names = [name for name in inspect.signature(type(item)).parameters if name != "device"]
     return {name: derived[name]() if name in derived else getattr(item, name) for name in names}
 

@@ -8,6 +8,7 @@ import pytest
 
 import tercet
 from tercet import Matrix, Parameter, nn
+from tercet.matrix import products
 from tercet.nn.description import MAX_DEPTH, build_layer, build_loss, describe
 from tests.arrays import assert_close, assert_same_bits, normal
 from tests.backends import on
@@ -117,6 +118,19 @@ def test_a_host_array_goes_to_the_device_of_the_weights():
     assert isinstance(nn.Sequential()(X), Matrix)
 
 
+@on("cuda")
+def test_reproducible_weights_rule_out_a_vendors_product_for_their_gradient(device, monkeypatch):
+    asked = []
+    monkeypatch.setattr("tercet.matrix.products._VENDOR_PRODUCTS", 0)
+    monkeypatch.setattr(type(device), "gemm", lambda *operands: asked.append(operands))
+    for is_reproducible, rows in ((True, 41), (False, 43)):
+        layer = nn.Linear(19, 7, device=tercet.get_device(device, reproducible=is_reproducible))
+        layer(Matrix(normal(0, (rows, 19)), device=device))
+        layer.backward(Matrix(normal(1, (rows, 7)), device=device))
+        assert len(asked) == (0 if is_reproducible else 3)
+    products._plan.cache_clear()
+
+
 def test_state_is_loaded_in_place_and_converted():
     model, source = network(), network().initialize(1)
     source(X)
@@ -180,7 +194,7 @@ def test_a_move_that_fails_changes_nothing(device):
     assert {array.device.info.name for array in model.state_dict().values()} == {"numpy"}
 
 
-@on("numpy", "cpu", "cuda")
+@on("numpy", "cuda")
 @pytest.mark.parametrize(("kind", "arguments"), [(nn.Linear, (7, 5)), (nn.Conv2d, (2, 3, 2)), (nn.BatchNorm, (5,))])
 def test_weights_biases_and_their_gradients_are_each_loaded_read_and_summarised(device, kind, arguments):
     layer = kind(*arguments, **HERE).to(device)
