@@ -4,10 +4,36 @@ from __future__ import annotations
 
 from ..devices.protocol import Device
 from ..devices.registry import get_device
-from . import adam, casts, checkpoints, elementwise, fused, optimizers, products, protocol, reductions, sampling, views
+from . import (
+    adam,
+    casts,
+    checkpoints,
+    elementwise,
+    fused,
+    layers,
+    optimizers,
+    products,
+    protocol,
+    reductions,
+    sampling,
+    views,
+)
 from .case import Case, Result
 
-_AREAS = (protocol, adam, casts, elementwise, views, reductions, products, fused, sampling, optimizers, checkpoints)
+_AREAS = (
+    protocol,
+    adam,
+    casts,
+    elementwise,
+    views,
+    reductions,
+    products,
+    fused,
+    sampling,
+    optimizers,
+    checkpoints,
+    layers,
+)
 
 
 def cases(*, full: bool = False) -> list[Case]:

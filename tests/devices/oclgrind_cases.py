@@ -9,7 +9,7 @@ device's bit for bit. Keep it small: Oclgrind interprets every work-item.
 import sys
 
 import tercet
-from tercet import Matrix
+from tercet import Matrix, nn
 from tercet.devices.opencl import OpenCLDevice
 from tercet.kernels.map import CHUNK
 from tercet.kernels.reduce import CHUNK as REDUCE_CHUNK
@@ -88,6 +88,14 @@ def products(device):
     """Ragged tiles and several steps of k, with operands that lie along k, across it and neither way."""
     a, b = Matrix(normal(0, (67, 37)), device=device), Matrix(normal(1, (37, 9)), device=device)
     return [result.numpy() for result in (a @ b, b.T @ a[:5].T, a[:3, ::-2] @ b[::2, ::2])]
+
+
+@case
+def convolution_and_pooling(device):
+    """Both ways, with padding and with windows that overlap."""
+    model = nn.Sequential(nn.Conv2d(2, 3, 3, 2, 1, device="numpy"), nn.MaxPool2d(3, 2, 1)).initialize(0).to(device)
+    y = model(Matrix(normal(0, (2, 2, 7, 6)), device=device))
+    return [result.numpy() for result in (y, model.backward(y), *(p.grad for p in model.parameters().values()))]
 
 
 class _Sabotaged(OpenCLDevice):

@@ -13,7 +13,7 @@ import ml_dtypes  # noqa: F401 (it teaches NumPy the name "bfloat16")
 import numpy as np
 
 import tercet
-from tercet import Matrix
+from tercet import Matrix, nn
 from tercet.optim import SGD, Adagrad, Adam, Lion, RMSprop
 
 #: Three groups, the last with a partial pass that ends in the middle of a work-item's four lanes.
@@ -100,6 +100,14 @@ def sampling(device):
     return [uniform.numpy(), Matrix.normal(SIZE, seed=2, device=device).numpy()]
 
 
+def convolution_and_pooling(device):
+    """Only the pooling goes backward: a convolution does so with the plain product."""
+    convolution = nn.Conv2d(5, 7, 3, device="numpy").initialize(0).to(device)
+    pool = nn.MaxPool2d(2)
+    y = pool(convolution(Matrix(values((2, 5, 9, 8), "float32"), device=device)))
+    return [y.numpy(), pool.backward(y).numpy()]
+
+
 @tercet.kernel
 def elementary(x, y):
     return tercet.exp(x) + tercet.tanh(y) * tercet.log(abs(x)) + abs(y) ** x
@@ -137,6 +145,7 @@ WORKLOADS = {
     "product-float64": Workload(
         computes(lambda a, b: a @ b, (2, 9, 40), (2, 40, 7), dtype="float64"), float64=True, barriers=True
     ),
+    "convolution-and-pooling": Workload(convolution_and_pooling, barriers=True),
 }
 
 
