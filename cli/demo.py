@@ -22,7 +22,7 @@ from ..train.epochs import evaluate, finish_epoch
 from ..train.session import TrainingSession
 
 _SIDE, _CLASSES = 12, 8
-_EPOCHS, _EXAMPLES, _BATCH = 10, 2048, 64
+_EPOCHS, _EXAMPLES, _BATCH = 4, 1024, 64
 _LINE = "{:<12}{:>11}{:>11}{:>10}  {:<18}{}"
 
 
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def train(device: Device) -> Outcome:
     model, _ = recipes.mlp((1, _SIDE, _SIDE), _CLASSES, get_device(device, reproducible=True))
-    optimizer = recipes.OPTIMIZERS["adam"](model.initialize(0).parameters(), lr=0.003)
+    optimizer = recipes.OPTIMIZERS["adam"](model.initialize(0).parameters(), lr=0.005)
     batches = Batches(strokes(_EXAMPLES, seed=0), _BATCH, seed=0)
     with TrainingSession(model, NLLLoss(), optimizer) as session:
         first, *rest = (finish_epoch(session, batches) for _ in range(_EPOCHS))
@@ -82,9 +82,9 @@ def train(device: Device) -> Outcome:
 
 def strokes(count: int, seed: int) -> Examples:
     """Each class is a row or a column that is brighter than the noise. Only integers, so every machine has the same."""
-    noise = shuffled(np.arange(count * _SIDE * _SIDE), seed, 0) % 180
+    noise = shuffled(np.arange(count * _SIDE * _SIDE), seed, 0) % 166
     labels = np.arange(count) % _CLASSES
     rows, columns = np.indices((_SIDE, _SIDE))
     patterns = np.array([(rows, columns)[label % 2] == 1 + 3 * (label // 2) for label in range(_CLASSES)])
-    pixels = noise.reshape(count, _SIDE, _SIDE) + 76 * patterns[labels]
+    pixels = noise.reshape(count, _SIDE, _SIDE) + 90 * patterns[labels]
     return Examples(pixels.astype(np.uint8)[:, None], labels, 255.0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,7 +69,9 @@ class Task:
 
 def report(text: str) -> None:
     if sys.stderr is not None:
-        print(text, file=sys.stderr, flush=True)
+        # A closed pipe is no reason to lose a run.
+        with suppress(OSError):
+            print(text, file=sys.stderr, flush=True)
 
 
 def prepare(settings: Settings, path: str | None, device: Device) -> Task:

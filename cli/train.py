@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from ..devices.registry import get_device
-from ..train import recipes
+from ..train import ProgressBar, recipes
 from ..train.batches import Batches, Examples
 from ..train.epochs import Score, evaluate, finish_epoch
 from ..train.session import TrainingSession
@@ -187,5 +187,7 @@ def _train(
         raise FloatingPointError(f"{error}{kept}") from None
 
 
-def _progress(name: str, step: int, steps_an_epoch: int) -> list[Any]:
-    return []
+def _progress(name: str, step: int, steps_an_epoch: int) -> list[ProgressBar]:
+    """A log gets one line an epoch, and no bar."""
+    is_watched = sys.stderr is not None and sys.stderr.isatty()
+    return [ProgressBar(steps_an_epoch - step % steps_an_epoch, label=name)] if is_watched else []

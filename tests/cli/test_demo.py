@@ -2,7 +2,6 @@ import re
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 import tercet
@@ -27,24 +26,10 @@ def test_every_usable_device_learns_and_exact_ones_agree():
 
 def test_the_checksum_follows_the_weights(monkeypatch):
     checksums = []
-    for steps in (2, 2, 3):
-        monkeypatch.setattr(demo, "_STEPS", steps)
-        checksums.append(demo.train(tercet.get_device("numpy")).checksum)
+    for epochs in (1, 1, 2):
+        monkeypatch.setattr(demo, "_EPOCHS", epochs)
+        checksums.append(demo.train(open_backend("cpu")).checksum)
     assert checksums[0] == checksums[1] != checksums[2]
-
-
-def test_the_gradients_match_finite_differences():
-    generator = np.random.default_rng(0)
-    weights = [generator.normal(size=shape) for shape in [(2, 5), 5, (5, 4), 4, (4, 3), 3]]
-    direction = [generator.normal(size=weight.shape) for weight in weights]
-    points, labels = demo._spirals(generator, 20)
-
-    def loss(distance):
-        logits = demo._forward([w + distance * d for w, d in zip(weights, direction)], points)[-1]
-        return np.mean(np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(20), labels])
-
-    slope = sum(np.vdot(g, d) for g, d in zip(demo._gradients(weights, points, labels), direction))
-    assert slope == pytest.approx((loss(1e-6) - loss(-1e-6)) / 2e-6, rel=1e-6)
 
 
 @pytest.fixture

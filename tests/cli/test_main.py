@@ -1,5 +1,4 @@
 import os
-import signal
 import subprocess
 import sys
 
@@ -62,12 +61,7 @@ def test_a_full_disk_is_one_line_of_error():
     assert done.stderr.startswith("tercet: error: ") and done.stderr.count("\n") == 1
 
 
-def test_ctrl_c_gives_no_traceback(monkeypatch, capsys):
-    monkeypatch.setattr(cli.demo, "train", lambda _: signal.raise_signal(signal.SIGINT))
-    # A test run that was started in the background ignores the signal.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        assert cli.main(["demo", "--device", "numpy"]) == 130
-    finally:
-        signal.signal(signal.SIGINT, before)
+def test_ctrl_c_gives_no_traceback(monkeypatch, capsys, ctrl_c):
+    monkeypatch.setattr(cli.demo, "train", ctrl_c)
+    assert cli.main(["demo", "--device", "numpy"]) == 130
     assert capsys.readouterr().err == "tercet: interrupted\n"

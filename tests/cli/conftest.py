@@ -1,0 +1,29 @@
+import signal
+
+import pytest
+
+from tests.backends import open_backend
+from tests.cli.training import Command, write_data
+
+
+@pytest.fixture(autouse=True)
+def no_client_variables(monkeypatch):
+    for name in ("DATA_DIR", "N_SPLITS", "SPLIT"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def ctrl_c():
+    # A test run that was started in the background ignores the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda *_: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    open_backend("cpu")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TERCET_DEVICE", "cpu")
+    write_data("data.npz")
+    return Command(capsys)
