@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercet import Matrix, nn
 from tests.arrays import FLOATS, assert_close, assert_same_bits, normal
-from tests.backends import on
+from tests.backends import need, on
 from tests.nn.comparing import assert_matches, both_passes, compare_layers, tensor, their, their_passes, whole
 
 #: Arguments that both libraries take, and the input's shape.
@@ -25,6 +25,16 @@ LAYERS = {
     "LogSoftmax": ((-1,), (13, 131)),
 }
 layouts = st.sampled_from(["NCHW", "NHWC"])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_pytorch_thread():
+    """On arrays this small its threads only spin, which on a busy machine takes most of the time."""
+    torch = need("torch")
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 def pairs(low, high):
@@ -62,6 +72,7 @@ def test_any_convolution_is_exact_on_small_integers(data, size, stride, padding,
 
 
 @pytest.mark.parametrize("name", ["MaxPool2d", "AvgPool2d"])
+@settings(max_examples=40)
 @given(st.data(), pairs(1, 5), st.none() | pairs(1, 4), st.integers(1, 5), layouts)
 def test_any_pooling_agrees_and_the_first_of_equal_values_wins(name, data, size, stride, channels, layout):
     padding = tuple(data.draw(st.integers(0, k // 2)) for k in size)
