@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -15,7 +16,9 @@ ROW = re.compile(r"^(\S+) .* ([\d.]+)%  ([0-9a-f]{16}) +(yes|no)$", re.MULTILINE
 def test_every_usable_device_learns_and_exact_ones_agree():
     open_backend("cpu")
     open_backend("pocl")
-    done = subprocess.run([sys.executable, "-m", "tercet", "demo"], capture_output=True, text=True)
+    # A second OpenCL driver would build every kernel once more.
+    environment = os.environ | {"RUSTICL_ENABLE": ""}
+    done = subprocess.run([sys.executable, "-m", "tercet", "demo"], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     rows = ROW.findall(done.stdout)
     assert {"cpu", "numpy", "opencl:0"} <= {name for name, *_ in rows}
