@@ -212,8 +212,9 @@ class TrainingSession:
         return lambda: self._work(feed, listeners, interrupts)
 
     def _end(self) -> None:
-        self._is_running = False
-        self._idle.set()
+        with self._lock:
+            self._is_running = False
+            self._idle.set()
 
     def _work(self, feed: Feed, callbacks: list[Callback], interrupts: Interrupts) -> None:
         try:

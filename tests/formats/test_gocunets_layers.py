@@ -1,0 +1,81 @@
+import io
+import json
+
+import numpy as np
+import pytest
+
+import tercet
+from tercet import nn
+from tests.formats.samples import GOCUNETS, saved
+from tests.formats.test_gocunets import entry, layers
+
+RANDOM = np.random.default_rng(0)
+IMAGES = RANDOM.standard_normal((2, 2, 4, 5), np.float32)
+
+
+def cnn(layout, seed):
+    convolution = nn.Conv2d(2, 3, 2, layout=layout, device="numpy")
+    return nn.Sequential(convolution, nn.ReLU(), nn.Flatten(), nn.Linear(36, 2, device="numpy")).initialize(seed)
+
+
+def output(model):
+    return model(IMAGES if model[0].layout == "NCHW" else IMAGES.transpose(0, 2, 3, 1)).numpy()
+
+
+def test_the_example_loads_into_a_dense_layer_and_is_written_back(tmp_path):
+    model = nn.Linear(2, 1, device="numpy")
+    metadata = tercet.load(io.BytesIO(GOCUNETS.encode()), model)
+    assert model(np.array([[10, 100]], "f4")).item() == 210.5
+    tercet.save(tmp_path / "model.json", model, metadata=metadata)
+    assert json.loads((tmp_path / "model.json").read_text()) == json.loads(GOCUNETS)
+
+
+@pytest.mark.parametrize("source", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("target", ["NCHW", "NHWC"])
+def test_a_file_gives_the_same_outputs_in_either_layout(source, target):
+    reference, model = cnn("NCHW", 1), cnn(target, 2)
+    entries = []
+    for layer, shape in ((reference[0], (3, 2, 2, 2)), (reference[3], (2, 3, 3, 4))):
+        arrays = layer.weight.numpy().reshape(shape), layer.bias.numpy().reshape(1, -1, 1, 1)
+        weight, bias = (entry(x if source == "NCHW" else x.transpose(0, 2, 3, 1), source) for x in arrays)
+        entries += [{"layer": "CNN", "weight": weight, "bias": bias}, {"layer": "ACTIVATION"}]
+    tercet.load(layers(*entries), model)
+    np.testing.assert_allclose(output(model), output(reference), atol=1e-5)
+
+
+@pytest.mark.parametrize(("source", "target"), [("NCHW", "NCHW"), ("NHWC", "NHWC"), ("NHWC", "NCHW")])
+def test_a_saved_model_gives_the_same_outputs(source, target):
+    model, other = cnn(source, 1), cnn(target, 2)
+    data = saved(model, format="gocunets")
+    assert [(x["layer"], x["weight"]["format"]) for x in json.loads(data)["Layers"]] == [("CNN", source)] * 2
+    tercet.load(io.BytesIO(data), other)
+    np.testing.assert_allclose(output(other), output(model), atol=1e-5)
+
+
+def test_batch_normalisation_warns_of_its_statistics_both_ways():
+    model, other = (nn.Sequential(nn.BatchNorm(2, device="numpy")) for _ in range(2))
+    model[0].weight[...], model[0].running_mean[...], other[0].running_mean[...] = 3, 4, 5
+    with pytest.warns(UserWarning, match="running statistics .* not saved"):
+        data = saved(model, format="gocunets")
+    with pytest.warns(UserWarning, match="running statistics .* keeps its own") as caught:
+        tercet.load(io.BytesIO(data), other)
+    assert json.loads(data)["Layers"][0]["layer"] == "BATCH" and caught[0].filename == __file__
+    assert (other[0].weight.tolist(), other[0].running_mean.tolist()) == ([3, 3], [5, 5])
+
+
+@pytest.mark.parametrize("kind", ["CNNTRANSPOSE", "BATCH", "ACTIVATION"])
+def test_a_kind_with_no_layer_is_refused_even_when_names_and_shapes_agree(kind):
+    model = nn.Sequential(nn.Conv2d(1, 1, 2, bias=False, device="numpy"))
+    before = model[0].weight.tolist()
+    with pytest.raises(ValueError, match=f"a {kind} layer where the model has '0.weight', expected CNN"):
+        tercet.load(layers({"layer": kind, "weight": entry(np.ones((1, 1, 2, 2), "f4"))}), model)
+    assert model[0].weight.tolist() == before
+
+
+def test_a_users_layer_with_two_vectors_is_no_batch_normalisation():
+    model = nn.Layer()
+    model.weight, model.bias = (tercet.Parameter.ones(2, device="numpy") for _ in range(2))
+    assert json.loads(saved(model, format="gocunets"))["Layers"][0]["layer"] == "ACTIVATION"
+    model.gain = tercet.Parameter.ones(2, device="numpy")
+    with pytest.raises(ValueError, match=r"^the stream: .*no place for 'gain'"):
+        saved(model, format="gocunets")
