@@ -39,7 +39,7 @@ def _tiles(weight: Array) -> Array:
     values = np.where(is_finite, weight, 0)
     levels = np.rint(127.5 + 127.5 * (values / (np.abs(values).max() or 1))).astype(UINT8)
     if weight.shape[1] == 3:
-        tiles, is_finite = np.moveaxis(levels, 1, -1), is_finite.all(axis=1)
+        tiles, is_finite = np.moveaxis(levels, 1, -1), np.asarray(is_finite.all(axis=1))
     else:
         tiles = np.repeat(levels.reshape(-1, *weight.shape[2:], 1), 3, axis=-1)
     tiles[~is_finite.reshape(tiles.shape[:3])] = _NOT_FINITE

@@ -20,7 +20,8 @@ _END: Any = object()
 def items_of(data: Any) -> Iterator[Any]:
     if isinstance(data, Iterable) or hasattr(data, "__getitem__"):
         if not isinstance(data, str | bytes | dict) and not hasattr(data, "shape"):
-            return iter(data)
+            items: Iterator[Any] = iter(data)
+            return items
     elif callable(data):
         return _until_none(data)
     raise TypeError(f"data: got {type(data).__name__}, expected an iterable of (x, y) pairs, or a function giving them")
