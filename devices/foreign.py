@@ -131,7 +131,7 @@ def _adopt_tensor(tensor: Any, near: Device | None) -> View:
 
 
 @cache
-def pytorch_threads(device: Any) -> Callable[[bool], object] | None:
+def pytorch_threads(device: Device) -> Callable[[bool], object] | None:
     """A switch that lends the device PyTorch's threads, where both have some."""
     return device.openmp_switch(sys.modules["torch"]._C.__file__) if isinstance(device, CpuDevice) else None
 

@@ -154,6 +154,11 @@ class Device(Protocol):
 
         return AdamKernel(self, dtype)
 
+    if TYPE_CHECKING:
+        # Devices are cache keys. A protocol has to say so, while at run time `object` supplies the fast hash.
+        def __hash__(self) -> int:
+            return id(self)
+
     def __str__(self) -> str:
         return self.info.name
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from .protocol import Command, Device
@@ -39,6 +40,16 @@ def forbid(action: str) -> None:
             f"{action} cannot be replayed, so it is not allowed while a step is recorded; "
             f"keep to Matrix operations in forward and backward, or train with record=False"
         )
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Around work on host values that gives a constant."""
+    commands, current.commands = current.commands, None
+    try:
+        yield
+    finally:
+        current.commands = commands
 
 
 def record(device: Device, work: Callable[[], Result]) -> tuple[Command, Result]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,6 +81,10 @@ class Map:
         self.is_positional = bool(trace.peaks) or any(node is trace.start for node in self.nodes)
         self._leader = next(n for n, stream in enumerate(self.streams) if stream.stored is not None)
         self._kernels: dict[tuple[bool, ...], Kernel] = {}
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        return Evaluator([value for _, value in self.outputs])
 
     def kernel(self, strided: tuple[bool, ...] | None = None) -> Kernel:
         strided = strided or (False,) * len(self.streams)
@@ -186,7 +191,7 @@ class _MapKernel(Kernel):
 
     def evaluate(self, launch: Launch, addresses: Sequence[int], scalars: bytes) -> None:
         trace = self._map.trace
-        evaluator = Evaluator([value for _, value in self._map.outputs])
+        evaluator = self._map.evaluator
         for number, job in enumerate(launch.jobs):
             size = job.words[0]
             leaves = Leaves(trace, job.layouts, addresses[number * launch.arrays :][: launch.arrays], scalars)

@@ -72,7 +72,7 @@ def matmul(a: View, b: View, out: View | None = None) -> View:
     if device is not b.device:
         check_same_device(b, "operand 2 of matmul", a, "operand 1")
         device = result_device([a, b])
-    layout, partials, call, is_large = _plan(a.layout, b.layout, device)  # type: ignore[arg-type]
+    layout, partials, call, is_large = _plan(a.layout, b.layout, device)
     if out is not None:
         check_out("matmul", out, layout.shape, layout.dtype)
     if out is not None and out.layout == layout and not overlaps(out, a) and not overlaps(out, b):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from numpy.exceptions import AxisError
 
+from ..devices.protocol import Device
 from ..devices.view import Call, View, allocate, download, run_map
 from ..kernels import folds, functions
 from ..kernels.convert import convert
@@ -47,7 +48,7 @@ def as_axes(axis: Any, rank: int, argument: str = "axis") -> Shape:
 
 @lru_cache(maxsize=4096)
 def _plan(
-    reduction: Reduction, layouts: tuple[Layout, ...], axes: Shape, device: Any
+    reduction: Reduction, layouts: tuple[Layout, ...], axes: Shape, device: Device
 ) -> tuple[int, list[Layout], list[Call]]:
     order = (*(axis for axis in range(len(layouts[0].shape)) if axis not in axes), *sorted(axes))
     rows, schedule = Rows([layout.permuted(order) for layout in layouts], len(axes)), device.info.schedule

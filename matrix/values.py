@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..devices import recording
 from ..devices.foreign import is_instance
 from ..devices.registry import open_device
 from ..devices.view import dense_copy, download, from_host
@@ -62,4 +63,5 @@ def convert_on_host(array: Array, dtype: DType) -> Array:
             return array.astype(dtype)
         source = array if array.dtype in SUPPORTED else array.astype(FLOAT64 if is_float else FLOAT32)
     native = dtype if dtype.isnative else dtype.newbyteorder("=")
-    return download(dense_copy(from_host(open_device("numpy"), source), native)).astype(dtype, copy=False)
+    with recording.paused():
+        return download(dense_copy(from_host(open_device("numpy"), source), native)).astype(dtype, copy=False)

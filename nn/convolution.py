@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from functools import cache, lru_cache
-from typing import Any
 
 from ..devices.checks import check_count, check_flag
 from ..devices.protocol import Device
@@ -40,7 +39,7 @@ def _product_plus_bias(dtype: DType) -> Contract:
 
 
 @lru_cache(maxsize=1024)
-def _plan(a: Layout, b: Layout, bias: Layout | None, device: Any) -> tuple[Call, Layout]:
+def _plan(a: Layout, b: Layout, bias: Layout | None, device: Device) -> tuple[Call, Layout]:
     rows, columns, compute = math.prod(a.shape[:3]), b.shape[-1], arithmetic(a.dtype)
     parts, depth = split_depth(rows * columns, math.prod(a.shape[3:]))
     sums = Layout.dense(compute if parts > 1 else a.dtype, (parts, rows, columns))
@@ -101,9 +100,6 @@ class Conv2d(Layer):
     @property
     def _windows(self) -> Windows:
         return Windows(self.kernel_size, self.stride, self.padding, self.dilation)
-
-    def __call__(self, x: Any) -> Matrix:
-        return self.forward(as_input(x, "the input of Conv2d", self.weight))
 
     def forward(self, x: Matrix) -> Matrix:
         windows = self._windows

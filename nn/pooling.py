@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -13,7 +12,7 @@ from ..kernels.dtypes import INT32, DType, arithmetic
 from ..kernels.graph import Value, cast, constant
 from ..kernels.reduce import POSITION, Reduction, Totals
 from ..kernels.trace import Trace
-from ..matrix import indexing, reductions
+from ..matrix import reductions
 from ..matrix.functions import where
 from ..matrix.fused import kernel
 from ..matrix.matrix import Matrix, wrap
@@ -52,26 +51,20 @@ class _Pool(Layer):
         self._output = from_channels_last(y, self.layout)
         return self._output
 
-    def _pieces(self) -> Iterator[tuple[slice, slice]]:
-        """Parts of a window no larger than the stride, which therefore do not overlap their neighbours'."""
-        rows, columns = (
-            [slice(at, at + step) for at in range(0, n, step)] for n, step in zip(self.kernel_size, self.stride)
-        )
-        return itertools.product(rows, columns)
-
-    def _scatter(self, g: Matrix, target: Matrix, piece: tuple[slice, slice], before: Any) -> None:
-        """Write `before` plus the gradient that reaches a piece of each window."""
+    def _scatter(self, g: Matrix, target: Matrix, place: int, before: Any) -> None:
+        """Write `before` plus the gradient that reaches one place of each window."""
         raise NotImplementedError
 
     def backward(self, gradient: Matrix) -> Matrix:
         g = channels_last(as_gradient(self, gradient, saved(self, "_output")), self.layout)
-        # Repeated for every place in a window, so it had better lie as the result does.
-        g = (g if g._view.layout.is_dense else g.copy())[:, :, :, None, None]
+        # It is read once for every place in a window, so it had better lie as the result does.
+        g = g if g._view.layout.is_dense else g.copy()
         whole, inside = self._windows.frame(self._image, 0)
         patches = self._windows.view(whole, self._windows.counts(self._image))
-        for number, piece in enumerate(self._pieces()):
-            target = patches[:, :, :, piece[0], piece[1]]
-            self._scatter(g, target, piece, target if number else 0.0)
+        for place, (row, column) in enumerate(itertools.product(*map(range, self.kernel_size))):
+            target = patches[:, :, :, row, column]
+            # Only past the stride can an earlier window have reached the same elements.
+            self._scatter(g, target, place, 0.0 if row < self.stride[0] and column < self.stride[1] else target)
         return from_channels_last(inside, self.layout)
 
 
@@ -86,7 +79,7 @@ def _largest_and_place(dtype: DType) -> Reduction:
     return Reduction(lambda trace: [trace.stream(dtype).load(), cast(POSITION, INT32)], fold, finish)
 
 
-_to_the_winner = kernel(lambda before, g, winner, place: before + where(winner == place, g, 0))
+_to_the_winner = kernel(lambda before, g, winner, place: before + where(winner == place.astype("int32"), g, 0))
 _to_all = kernel(lambda before, g, count: before + g / count)
 
 
@@ -98,10 +91,8 @@ class MaxPool2d(_Pool):
         y, self._winners = map(wrap, reductions.reduce(_largest_and_place(x.dtype), [patches._view], _WINDOW_AXES))
         return self._finish(y)
 
-    def _scatter(self, g: Matrix, target: Matrix, piece: tuple[slice, slice], before: Any) -> None:
-        places = wrap(indexing.counting(g._view, math.prod(self.kernel_size))).astype(INT32)
-        places = places.reshape(*self.kernel_size, 1)[piece]
-        _to_the_winner(before, g, self._winners[:, :, :, None, None], places, out=target)
+    def _scatter(self, g: Matrix, target: Matrix, place: int, before: Any) -> None:
+        _to_the_winner(before, g, self._winners, place, out=target)
 
 
 class AvgPool2d(_Pool):
@@ -110,5 +101,5 @@ class AvgPool2d(_Pool):
     def forward(self, x: Matrix) -> Matrix:
         return self._finish(self._patches(x, 0).mean(_WINDOW_AXES))
 
-    def _scatter(self, g: Matrix, target: Matrix, piece: tuple[slice, slice], before: Any) -> None:
+    def _scatter(self, g: Matrix, target: Matrix, place: int, before: Any) -> None:
         _to_all(before, g, float(math.prod(self.kernel_size)), out=target)

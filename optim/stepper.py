@@ -147,7 +147,7 @@ class Stepper:
             if rows is None:
                 raise ValueError(f"{self.rule.__name__}.coefficients gave two answers for the same options and step")
             self._tensors = [parameter.array for parameter in plan.active if _is_tensor(parameter.array)]
-            devices: set[Any] = {parameter.view.device for parameter in plan.active}
+            devices = {parameter.view.device for parameter in plan.active}
             switches = map(pytorch_threads, devices) if self._tensors or self._is_for_pytorch else ()
             self._borrow_threads = next(filter(None, switches), None)
         commands = plan.commands_for(views)

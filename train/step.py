@@ -23,6 +23,7 @@ from ..optim.result import StepResult
 
 #: Each holds a step's temporaries, so only the most recently used are kept.
 _RECORDINGS = 4
+_PLAIN = (tuple, bool, int, float, str)
 _QUEUED_BYTES = 1 << 20
 
 
@@ -130,7 +131,8 @@ class TrainingStep:
 
 def _options(item: object) -> tuple[Any, ...]:
     """An object's public attributes that are plain values, and its mode."""
-    plain = [value for name, value in vars(item).items() if type(value) in (bool, int, float, str) and name[0] != "_"]
+    plain = [value for name, value in vars(item).items() if name[0] != "_" and type(value) in _PLAIN]
+    plain = [value for value in plain if type(value) is not tuple or all(type(part) in _PLAIN[1:] for part in value)]
     return getattr(item, "training", None), *plain
 
 
