@@ -40,7 +40,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     """Those of both `train` and `evaluate`."""
     add = parser.add_argument
     add("--data", metavar="PATH", help="IDX files, an .npz or CSV file, mnist or fashion-mnist (default: $DATA_DIR)")
-    add("--label-column", metavar="NAME", help="the column of a CSV file that holds the labels")
+    add("--label-column", metavar="NAME", help="the CSV column with the labels, by name or by number from 1")
     add("--holdout", type=float, metavar="SHARE", help="held out of data that has no test set (default: 0.2)")
     add("--model", metavar="M", help="mlp, cnn or an archive (default: what the weights fit, or else mlp)")
     add("--device", metavar="D", help="such as cpu, cuda or opencl:1 (default: auto)")
