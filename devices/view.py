@@ -149,10 +149,10 @@ def as_host_array(view: View) -> Array:
 def download(view: View) -> Array:
     recording.forbid("reading to the host")
     out = np.empty(view.layout.shape, view.layout.dtype)
-    if out.size and view.device.info.memory == "host":
+    if out.size > 1 and view.device.info.memory == "host":
         out[...] = as_host_array(view)
     elif out.size:
-        dense = view if view.layout.is_dense else dense_copy(view)
+        dense = view if out.size == 1 or view.layout.is_dense else dense_copy(view)
         view.device.read(dense.buffer, out.reshape(-1).view(np.uint8))
     return out
 

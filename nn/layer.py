@@ -14,11 +14,12 @@ from ..kernels.dtypes import FLOATS, as_dtype
 from ..kernels.random import name_key, step_key
 from ..matrix.matrix import Matrix, Parameter, wrap
 from .arrays import as_input, gradient_of
+from .options import HasOptions
 
 Self = TypeVar("Self", bound="Layer")
 
 
-class Layer:
+class Layer(HasOptions):
     """Subclass it with `forward` and `backward`.
 
     Parameters and Layers are found among its attributes, also inside lists, tuples and dicts.

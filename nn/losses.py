@@ -15,9 +15,10 @@ from ..matrix.fused import FusedKernel, kernel
 from ..matrix.matrix import Matrix, wrap
 from .activations import LogSoftmax
 from .arrays import as_input, empty_like, saved, wide
+from .options import HasOptions
 
 
-class Loss:
+class Loss(HasOptions):
     """Subclass it with `forward` and `backward`."""
 
     def forward(self, prediction: Matrix, target: Matrix) -> Matrix:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..devices import recording
 from ..devices.foreign import is_device_array, view_of
+from ..devices.host import HostDevice
 from ..devices.protocol import Command, Device
-from ..devices.view import Call, allocate, upload
+from ..devices.view import Call, allocate, as_host_array
 from ..kernels import basic
 from ..kernels.dtypes import FLOATS, INT64, Array, DType, as_dtype
 from ..kernels.layout import Layout
@@ -18,12 +20,12 @@ from ..matrix.matrix import Matrix, Parameter, wrap
 from ..matrix.values import host_values
 from ..nn.layer import Layer
 from ..nn.losses import Loss, NLLLoss
+from ..nn.options import current_options, edition
 from ..optim.optimizer import Optimizer
 from ..optim.result import StepResult
 
 #: Each holds a step's temporaries, so only the most recently used are kept.
 _RECORDINGS = 4
-_PLAIN = (tuple, bool, int, float, str)
 _QUEUED_BYTES = 1 << 20
 
 
@@ -32,6 +34,7 @@ class _Shape:
 
     def __init__(self, x: Matrix, y: Matrix) -> None:
         self.x, self.y = x, y
+        self.load_x, self.load_y = _loader(x), _loader(y)
         self.has_run = False
         self.classes: int | None = None
         self.replay: Command | None = None
@@ -57,18 +60,22 @@ class TrainingStep:
                 f"make it from model.parameters(), after any model.to(...)"
             )
         self._shapes: dict[Any, _Shape] = {}
+        self._last: tuple[Any, _Shape] | None = None
         self._copies: dict[DType, Call] = {}
 
     def __call__(self, x: Any, y: Any) -> tuple[Matrix, StepResult]:
         """Train on one batch. The loss is a Matrix of its own, so that only reading it waits."""
         x, y = _as_batch(x, "the batch's inputs"), _as_batch(y, "the batch's targets")
         # Layers' options are part of the recorded commands, so a change to one calls for a new recording.
-        key = x.shape, y.shape, y.dtype in FLOATS, *map(_options, self._layers), _options(self._loss)
-        shape = self._shape_for(key, x, y)
+        seen = x.shape, y.shape, y.dtype, edition()
+        if self._last is None or self._last[0] != seen:
+            key = x.shape, y.shape, y.dtype in FLOATS, *map(current_options, [*self._layers, self._loss])
+            self._last = seen, self._shape_for(key, x, y)
+        shape = self._last[1]
         if shape.classes is not None and isinstance(y, np.ndarray):
             _check_labels(y, shape.classes)
-        _load(shape.x, x)
-        _load(shape.y, y)
+        shape.load_x(x)
+        shape.load_y(y)
         if shape.replay is None and shape.has_run and self._records:
             self._record(shape)
         if shape.replay is None or shape.loss is None:
@@ -127,13 +134,7 @@ class TrainingStep:
     def release(self) -> None:
         """Free the recordings and their memory."""
         self._shapes.clear()
-
-
-def _options(item: object) -> tuple[Any, ...]:
-    """An object's public attributes that are plain values, and its mode."""
-    plain = [value for name, value in vars(item).items() if name[0] != "_" and type(value) in _PLAIN]
-    plain = [value for value in plain if type(value) is not tuple or all(type(part) in _PLAIN[1:] for part in value)]
-    return getattr(item, "training", None), *plain
+        self._last = None
 
 
 def _as_batch(data: Any, argument: str) -> Matrix | Array:
@@ -146,15 +147,23 @@ def _as_batch(data: Any, argument: str) -> Matrix | Array:
     return host_values(data, None, argument)
 
 
-def _load(target: Matrix, source: Matrix | Array) -> None:
-    device, buffer, layout, _ = view = target._view
-    if not isinstance(source, np.ndarray) or source.dtype != layout.dtype:
-        target.copy_from(source)
-    elif device.info.memory != "host" and 0 < source.nbytes <= _QUEUED_BYTES:
-        # Bytes cannot change, so the device need not be waited for.
-        device.write(buffer, source.tobytes())
-    else:
-        upload(view, source)
+def _loader(target: Matrix) -> Callable[[Matrix | Array], None]:
+    """`target.copy_from`, with short cuts for a NumPy array that needs no conversion."""
+    device, buffer, layout, _ = target._view
+    shared = as_host_array(target._view) if isinstance(device, HostDevice) else None
+
+    def load(source: Matrix | Array) -> None:
+        if type(source) is not np.ndarray or source.dtype != layout.dtype:
+            target.copy_from(source)
+        elif shared is not None:
+            shared[...] = source
+        elif 0 < source.nbytes <= _QUEUED_BYTES:
+            # Bytes cannot change, so the device need not be waited for.
+            device.write(buffer, source.tobytes())
+        else:
+            target.copy_from(source)
+
+    return load
 
 
 def _check_labels(labels: Array, classes: int) -> None:

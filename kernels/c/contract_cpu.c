@@ -57,7 +57,7 @@ OUTLINE void multiply(STRIP *strip, const i64 *k_at, int depth, const vector *pa
     STRIP rows[6];
     UNROLL for (int i = 0; i < 6; i++) rows[i] = strip[i];
     if (is_first) { EACH_SUM held[i][v] = SPLAT((SUM)0); } else { EACH_SUM held[i][v] = sums[i * ROW_VECTORS + v]; }
-    for (int k = 0; k < depth; k++, panel += VECTORS) {
+    UNROLL_4 for (int k = 0; k < depth; k++, panel += VECTORS) {
         const i64 at = HEAVY ? 6 * k : k_at[k];
         vector columns[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) columns[v] = panel[v];

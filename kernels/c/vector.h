@@ -1,4 +1,10 @@
 /* An explicit SIMD vector of SUM, for the one loop that cannot be left to the compiler. */
+#if defined(__clang__) || defined(__OPENCL_VERSION__)
+#define UNROLL_4 _Pragma("unroll 4")
+#else
+#define UNROLL_4 _Pragma("GCC unroll 4")
+#endif
+
 #ifdef __OPENCL_VERSION__
 #define VECTOR_BYTES 32
 #if SUM_BYTES == 8

@@ -1,0 +1,33 @@
+"""Notices when the options of a layer or a loss change, since a recorded step has the old ones built in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_NUMBERS_AND_TEXT = (bool, int, float, str)
+
+
+def _is_option(name: str, value: object) -> bool:
+    parts = value if type(value) is tuple else (value,)
+    return name[0] != "_" and all(type(part) in _NUMBERS_AND_TEXT for part in parts)
+
+
+class HasOptions:
+    #: Replaced whenever an option is set on any instance, so that a step need not look at every layer.
+    _edition = [object()]  # noqa: RUF012
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if _is_option(name, value):
+            HasOptions._edition[0] = object()
+
+
+def edition() -> object:
+    return HasOptions._edition[0]
+
+
+def current_options(item: object) -> tuple[Any, ...]:
+    """An object's mode, and its public attributes that are plain values."""
+    return getattr(item, "training", None), *(
+        pair for pair in vars(item).items() if _is_option(*pair) and pair[0] != "training"
+    )
