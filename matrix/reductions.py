@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from numpy.exceptions import AxisError
 
 from ..devices.protocol import Device
-from ..devices.view import Call, View, allocate, download, run_map
+from ..devices.view import Call, View, allocate, allocate_arena, download, run_map
 from ..kernels import folds, functions
 from ..kernels.convert import convert
 from ..kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, arithmetic
@@ -77,7 +77,7 @@ def reduce(
 def _to_numbers(reduction: Reduction, view: View) -> list[Any]:
     """Reduce all elements. Each read waits for the device, so the results share a buffer: a 64-bit word each."""
     dtypes = [slot.dtype for slot, _ in reduction.only.outputs]
-    words = allocate(view.device, Layout.dense(INT64, (len(dtypes),)))
+    (words,) = allocate_arena(view.device, [Layout.dense(INT64, (len(dtypes),))])
     outputs = [words.reshaped(Layout.dense(dtype, ()), 8 * place) for place, dtype in enumerate(dtypes)]
     _run(reduction, [view], tuple(range(len(view.layout.shape))), outputs, ())
     return [word.view(dtype)[0].item() for word, dtype in zip(download(words)[:, None], dtypes)]

@@ -28,6 +28,4 @@ def edition() -> object:
 
 def current_options(item: object) -> tuple[Any, ...]:
     """An object's mode, and its public attributes that are plain values."""
-    return getattr(item, "training", None), *(
-        pair for pair in vars(item).items() if _is_option(*pair) and pair[0] != "training"
-    )
+    return tuple(pair for pair in ({"training": True} | vars(item)).items() if _is_option(*pair))
