@@ -25,8 +25,8 @@ from .trace import Packer, Stream, Trace
 _JOB_WORDS = 11
 _PART_DEPTH = 1024
 _MAX_PARTIALS = 1 << 22
-_CPU_ROWS, _CPU_COLUMN_BYTES = 384, 512
-_CPU_TASK_PRODUCTS = 1 << 19
+_CPU_ROWS, _CPU_COLUMN_BYTES = 528, 512
+_CPU_TASK_PRODUCTS = 1 << 18
 
 
 class Factor(NamedTuple):
