@@ -26,6 +26,9 @@ _TIMEOUT_SECONDS = 300
 _FLAGS = (
     "-std=gnu11", "-O3", "-fno-fast-math", "-fno-unsafe-math-optimizations", "-ffp-contract=off",
     "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing", "-fschedule-insns",
+    # How far GCC fetches ahead, in the kernels that ask it to.
+    "--param=prefetch-latency=1000", "--param=simultaneous-prefetches=200", "--param=min-insn-to-prefetch-ratio=1",
+    "--param=prefetch-min-insn-to-mem-ratio=1",
     "-fPIC", "-shared", "-pthread", "-w",
 )  # fmt: skip
 _ADVICE = "install gcc or clang, set CC to a C compiler, or install Tercet's 'ziglang' extra"
