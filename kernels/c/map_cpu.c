@@ -1,6 +1,6 @@
 /* Map, CPU schedule: a thread takes a chunk, and the compiler turns each loop over lanes into SIMD. */
 
-/* Arithmetic fills the processor's window and leaves few loads in flight. Before GCC 12 this pragma reset other flags. */
+/* The arithmetic leaves too few loads in flight. Before GCC 12 this pragma reset other flags. */
 #if LANES == CHUNK && __GNUC__ >= 12 && !defined(__clang__)
 #pragma GCC optimize("prefetch-loop-arrays")
 #endif
