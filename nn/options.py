@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-_NUMBERS_AND_TEXT = (bool, int, float, str)
+import numpy as np
+
+_PLAIN = (int, float, str, np.generic, type(None))
 
 
 def _is_option(name: str, value: object) -> bool:
-    parts = value if type(value) is tuple else (value,)
-    return name[0] != "_" and all(type(part) in _NUMBERS_AND_TEXT for part in parts)
+    parts = value if isinstance(value, tuple | list) else (value,)
+    return name[0] != "_" and all(isinstance(part, _PLAIN) for part in parts)
 
 
 class HasOptions:
@@ -28,4 +30,8 @@ def edition() -> object:
 
 def current_options(item: object) -> tuple[Any, ...]:
     """An object's mode, and its public attributes that are plain values."""
-    return tuple(pair for pair in ({"training": True} | vars(item)).items() if _is_option(*pair))
+    return tuple(
+        (name, tuple(value) if isinstance(value, list) else value)
+        for name, value in ({"training": True} | vars(item)).items()
+        if _is_option(name, value)
+    )

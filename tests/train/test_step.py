@@ -26,9 +26,10 @@ def test_a_replayed_convolution_equals_an_eager_one(device, dtype):
 
 
 @on("numpy")
-def test_a_change_of_geometry_is_not_replayed_over(device):
+@pytest.mark.parametrize("pair", [(2, 2), [2, 2], (np.int64(2), np.int64(2))], ids=["tuple", "list", "numpy"])
+def test_a_change_of_geometry_is_not_replayed_over(device, pair):
     def change(model):
-        model[0].padding, model[0].dilation = (2, 2), (2, 2)
+        model[0].padding = model[0].dilation = pair
 
     changed = _losses(device, "float32", True, change)
     assert changed == _losses(device, "float32", False, change)
