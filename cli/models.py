@@ -121,7 +121,7 @@ def _network_for(model: str | None, weights: Weights | None) -> str | Weights:
 def _build(path: str, device: Device) -> tuple[Layer, NLLLoss, Shape | None]:
     with files.opened(path) as contents, archive.refusing():
         section, facts = contents.sections[archive.SESSION], archive.facts_of(contents)
-        archive._check_sizes(section["network"], "", dict(contents.weights))
+        archive.check_sizes(section["network"], "", dict(contents.weights))
         model, loss = build_layer(section["network"], device), build_loss(section.get("loss"))
     if not isinstance(loss, NLLLoss):
         raise ValueError(f"{path!r}: got a network with {loss!r}, expected a classifier: NLLLoss or CrossEntropyLoss")

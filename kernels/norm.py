@@ -8,7 +8,7 @@ from functools import cache
 from . import folds
 from .dtypes import FLOAT32, FLOAT64, INT64, DType
 from .graph import cast, where
-from .reduce import Reduce, Totals
+from .reduce import Reduce, Totals, keep
 from .trace import Trace
 
 #: The 8-byte words of a verdict. The norm of the scaled gradients is ROOT times FACTOR, in the norm's dtype.
@@ -18,17 +18,12 @@ VERDICT_BYTES = 40
 _EPSILON = 1e-6
 
 
-def _keep(trace: Trace, totals: Totals) -> None:
-    for total in totals:
-        trace.table(total.dtype).store(total)
-
-
 @cache
 def partial_squares(gradient: DType, real: DType) -> Reduce:
     """Arrays: a gradient, and three sums for each of its chunks."""
     trace = Trace()
     loaded = folds.squares(cast(trace.stream(gradient).load(), real))
-    return Reduce(trace, loaded, folds.sums(real, 3), lambda totals: _keep(trace, totals), whole_rows=False)
+    return Reduce(trace, loaded, folds.sums(real, 3), lambda totals: keep(trace, totals), whole_rows=False)
 
 
 @cache
@@ -53,6 +48,6 @@ def verdict(real: DType, adds_float32: bool) -> Reduce:
         clip = where((clip >= 1) | (limit == math.inf), 1, clip)
         trace.table(INT64).store((may_skip != 0) & ~(root < math.inf))
         trace.table(FLOAT32).store(clip)
-        _keep(trace, [root, factor, clip] if real == FLOAT64 else [root, factor])
+        keep(trace, [root, factor, clip] if real == FLOAT64 else [root, factor])
 
     return Reduce(trace, loaded, folds.sums(real, 3), finish, whole_rows=True)

@@ -54,6 +54,12 @@ def split_axes(layout: Layout, axes: int) -> tuple[int, int]:
     return int(np.prod(layout.shape[:kept], dtype=object)), int(np.prod(layout.shape[kept:], dtype=object))
 
 
+def keep(trace: Trace, totals: Totals) -> None:
+    """Store each value in a new table of its own dtype."""
+    for total in totals:
+        trace.table(total.dtype).store(total)
+
+
 def count_chunks(length: int) -> int:
     return max(1, -(-length // CHUNK))
 
@@ -238,13 +244,9 @@ class Reduction:
             length = trace.scalar(INT64)
             return Reduce(trace, loaded, fold, lambda totals: finish(trace, totals, length), whole_rows=True)
 
-        def keep(totals: Totals) -> None:
-            for total in totals:
-                trace.table(total.dtype).store(total)
-
         trace = Trace()
         #: Arrays: the inputs and the partial totals. Scalars: the inputs'.
-        self.first = Reduce(trace, load(trace), fold, keep, whole_rows=False)
+        self.first = Reduce(trace, load(trace), fold, lambda totals: keep(trace, totals), whole_rows=False)
         #: Arrays: the partial totals and the outputs. Scalar: the length.
         self.second = final_pass(lambda trace: [trace.stream(dtype).load() for dtype in self.partial_dtypes])
         #: Arrays: the inputs and the outputs. Scalars: the inputs', and the length.

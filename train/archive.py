@@ -104,13 +104,13 @@ def facts_of(contents: Contents) -> Facts | None:
         return Facts(step, seed, batch_size, shape, inputs, outputs, sizes.check_labels(section.get("labels"), None))
 
 
-def _check_sizes(layer: Any, path: str, unused: dict[str, Tensor]) -> None:
+def check_sizes(layer: Any, path: str, unused: dict[str, Tensor]) -> None:
     """Each layer must have its weight in the file, so that a small file cannot ask for much memory."""
     kind = layer.get("type") if isinstance(layer, dict) else None
     if kind == "Sequential" and isinstance(pairs := layer.get("layers"), list):
         for pair in pairs:
             if isinstance(pair, list) and len(pair) == 2:
-                _check_sizes(pair[1], f"{path}{pair[0]}.", unused)
+                check_sizes(pair[1], f"{path}{pair[0]}.", unused)
         return
     if kind == "Linear":
         shape = [layer.get("out_features"), layer.get("in_features")]
@@ -158,7 +158,7 @@ def build(contents: Contents, device: Device) -> tuple[Layer, Loss, Optimizer]:
         raise Refusal(f"it describes no network, expected an archive from TrainingSession.save; {_ADVICE}")
     if "network" not in section:
         raise Refusal(f"its model or loss is not all built in, and an archive holds data, not code; {_ADVICE}")
-    _check_sizes(section["network"], "", dict(contents.weights))
+    check_sizes(section["network"], "", dict(contents.weights))
     with refusing():
         model, loss = build_layer(section["network"], device), build_loss(section.get("loss"))
         return model, loss, _optimizer(contents.sections.get(OPTIMIZER), section.get("parameters"), model)
