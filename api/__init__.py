@@ -3,7 +3,7 @@
 from . import nn, optim, train
 from .devices import Device, DeviceError
 from .devices.registry import get_device, get_num_threads, list_devices, set_num_threads
-from .formats.calls import load, read_weights, save, save_filters
+from .formats.calls import average, load, read_weights, save, save_filters
 from .matrix.functions import abs as abs
 from .matrix.functions import (
     add,
@@ -38,6 +38,7 @@ __all__ = [
     "TrainingSession",
     "add",
     "asmatrix",
+    "average",
     "clip",
     "concatenate",
     "divide",

@@ -13,9 +13,9 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..devices import DeviceError
-from . import conformance, convert, demo, devices, evaluate, inspect, train
+from . import average, conformance, convert, demo, devices, evaluate, inspect, train
 
-_COMMANDS = (devices, demo, train, evaluate, conformance, inspect, convert)
+_COMMANDS = (devices, demo, train, evaluate, conformance, inspect, convert, average)
 _USER_ERRORS = (DeviceError, FloatingPointError, MemoryError, OSError, ValueError)
 # What a shell reports for SIGINT and SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

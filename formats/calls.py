@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import IO, Any, Literal, TypeAlias
 
 from ..kernels.dtypes import Array
@@ -63,6 +63,17 @@ def read_weights(file: File) -> dict[str, Array]:
     with files.opened(file) as contents:
         contents.verify()
         return {name: layouts.standard(tensor).numpy() for name, tensor in contents.weights.items()}
+
+
+def average(files: Iterable[File], out: File, *, weights: Iterable[float] | None = None) -> None:
+    """Write the mean of the models in `files` to `out`, summing in float64 and reading one file at a time.
+
+    They are weighted by `weights`, or else by the `examples` in their metadata, or equally if none has that. A model
+    that does not match the first or is not finite is refused, and nothing is written. Optimizer state is left out.
+    """
+    from . import averaging
+
+    averaging.average(files, out, weights)
 
 
 def save_filters(filters: Any, file: File, *, scale: int = 8) -> None:
