@@ -1,6 +1,7 @@
 import gc
 import io
 import signal
+import sys
 import threading
 import tracemalloc
 
@@ -10,6 +11,7 @@ import pytest
 import tercet
 from tercet import nn
 from tercet.devices.recording import RecordingError
+from tercet.kernels.rules import _one_minus_power
 from tercet.optim import SGD
 from tercet.train import Checkpoint, CsvLog, EarlyStopping, LossPlot, ProgressBar, State
 from tests.backends import on, open_backend
@@ -220,6 +222,16 @@ def test_ctrl_c_interrupts_a_feed_at_once_and_a_callback_when_repeated(ctrl_c):
     assert reached == [1]
 
 
+def traced_bytes():
+    """Leaves out two bounded caches of the whole process, whose growth depends on the tests that ran before."""
+    # Its table may double during the run, by more than the bound.
+    _one_minus_power.cache_clear()
+    # CPython's attribute cache keeps a string from NumPy's `array.ctypes` for each address that one has had.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+    gc.collect()
+    return tracemalloc.get_traced_memory()[0]
+
+
 def test_memory_stays_flat_over_many_steps(tmp_path):
     trained, data = session("cpu", batch_size=4), batches(6)
     callbacks = [ProgressBar(stream=io.StringIO()), CsvLog(tmp_path / "log.csv"), EarlyStopping(10**6)]
@@ -229,8 +241,7 @@ def test_memory_stays_flat_over_many_steps(tmp_path):
         sizes = []
         for _ in range(2):
             trained.run(data * 700, callbacks=callbacks)
-            gc.collect()
-            sizes.append(tracemalloc.get_traced_memory()[0])
+            sizes.append(traced_bytes())
     finally:
         tracemalloc.stop()
     assert sizes[1] - sizes[0] < 20_000
