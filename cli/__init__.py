@@ -10,13 +10,15 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from .. import __version__
 from ..devices import DeviceError
+from ..train.meetings import RankError, end_job, rank_of_process
 from . import average, conformance, convert, demo, devices, evaluate, inspect, train
 
 _COMMANDS = (devices, demo, train, evaluate, conformance, inspect, convert, average)
-_USER_ERRORS = (DeviceError, FloatingPointError, MemoryError, OSError, ValueError)
+_USER_ERRORS = (DeviceError, FloatingPointError, MemoryError, OSError, RankError, ValueError)
 # What a shell reports for SIGINT and SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
@@ -43,15 +45,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             # Here, because at exit a failure could not be caught.
             if sys.stdout is not None:
                 sys.stdout.flush()
-    except KeyboardInterrupt:
-        print("tercet: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        end_job(interrupt, partial(print, "tercet: interrupted", file=sys.stderr))
         return _INTERRUPTED
     except BrokenPipeError:
         _drop_unwritable_output()
         return _PIPE_CLOSED
     except _USER_ERRORS as error:
         _drop_unwritable_output()
-        print(f"tercet: error: {error}", file=sys.stderr)
+        where = f" on rank {rank}" if (rank := rank_of_process()) else ""
+        end_job(error, partial(print, f"tercet: error{where}: {error}", file=sys.stderr))
         return 1
 
 

@@ -21,6 +21,7 @@ from ..nn import Layer, Loss, NLLLoss
 from ..nn.description import build_layer, build_loss
 from ..train import archive, recipes
 from ..train.batches import Examples
+from ..train.meetings import rank_of_process
 from .settings import Settings
 
 
@@ -68,7 +69,7 @@ class Task:
 
 
 def report(text: str) -> None:
-    if sys.stderr is not None:
+    if sys.stderr is not None and not rank_of_process():
         # A closed pipe is no reason to lose a run.
         with suppress(OSError):
             print(text, file=sys.stderr, flush=True)

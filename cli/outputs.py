@@ -54,7 +54,7 @@ class Output:
     def finish(self, session: TrainingSession, metadata: Mapping[str, Any]) -> None:
         if self.checkpoint == self.path:
             session.save(self.path, metadata)
-        else:
+        elif session.rank == 0:
             self._save_weights(self.path, session, metadata)
             with suppress(FileNotFoundError):
                 os.unlink(self.checkpoint)

@@ -1,7 +1,7 @@
 """Train a classifier, from fresh weights or those in IN, and save it as OUT.
 
 Ctrl-C saves a checkpoint, as does the end of each epoch. --resume continues from it with the same options, and ends
-with the same bits as a run that never stopped.
+with the same bits as a run that never stopped. Under `mpiexec -n N` the ranks share each batch.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import math
 import os
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -23,6 +23,8 @@ from ..train import ProgressBar, recipes
 from ..train.batches import Batches, Examples
 from ..train.epochs import Score, evaluate, finish_epoch
 from ..train.session import TrainingSession
+from ..train.state import Callback, State
+from . import ranks
 from . import settings as options
 from .models import Weights, prepare, report
 from .outputs import Output
@@ -43,31 +45,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--splits", type=int, metavar="N", help="deal the batches among N clients (default: $N_SPLITS, or 1)")
     add("--split", type=int, metavar="K", help="train as client K, from 0 (default: $SPLIT)")
     add("--resume", action="store_true", help="continue the run that was writing OUT")
+    ranks.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    communicator = ranks.join(arguments)
     start, out = (None, arguments.first) if arguments.second is None else (arguments.first, arguments.second)
     output, chosen = None if out is None else Output(out), options.given(arguments)
     checkpoint = _checkpoint_to_resume(start, output) if arguments.resume else None
     if checkpoint is None:
-        settings = options.fresh(chosen)
+        # Another share than in IN's training would put examples that it has seen into the test set.
+        settings = options.fresh(({} if start is None else options.of_data(Weights.of(start).metadata, start)) | chosen)
     else:
         settings = options.resumed(
             chosen, options.recorded(checkpoint.metadata["run"], checkpoint.path), checkpoint.path
         )
     device = get_device(arguments.device, reproducible=settings.reproducible)
-    if output is not None:
+    if output is not None and not (communicator and communicator.rank):
         output.check_writable(settings.data)
 
-    if checkpoint is None:
-        task = prepare(settings, start, device)
-    else:
-        task = prepare(replace(settings, model=None), checkpoint.path, device)
-    rate = {} if settings.lr is None else {"lr": settings.lr}
-    optimizer = recipes.OPTIMIZERS[settings.optimizer](task.model.parameters(), **rate)
+    with ranks.downloading_once(communicator, settings.data):
+        if checkpoint is None:
+            task = prepare(settings, start, device)
+        else:
+            task = prepare(replace(settings, model=None), checkpoint.path, device)
+    chosen_options: dict[str, Any] = {} if settings.lr is None else {"lr": settings.lr}
+    if communicator is not None:
+        chosen_options |= {"communicator": communicator, "shard_state": arguments.shard_state}
+    optimizer = recipes.OPTIMIZERS[settings.optimizer](task.model.parameters(), **chosen_options)
     settings = replace(settings, lr=optimizer.lr, model=settings.model or task.name)
     batches = Batches(task.train, settings.batch_size, settings.seed, settings.splits, settings.split)
     record = asdict(settings) | {"start": start and os.path.realpath(start), "data_checksum": _checksum(task.train)}
+    if communicator is not None:
+        # Paths may differ between machines.
+        facts = {name: repr(value) for name, value in record.items() if name not in ("data", "model", "start")}
+        communicator._ranks.agree("starting", facts | {"--resume": str(arguments.resume)})
 
     sample = task.train.x.shape[1:]
     with TrainingSession(
@@ -93,17 +105,17 @@ def run(arguments: argparse.Namespace) -> int:
         if output is not None:
             output.check_holds(session, metadata)
         share = f" (split {settings.split} of {settings.splits})" if settings.splits > 1 else ""
+        place = str(device) if communicator is None else f"{communicator.size} ranks (the first on {device})"
         report(
-            f"Training {settings.model} on {device} with {settings.optimizer} at rate {settings.lr:g}: "
+            f"Training {settings.model} on {place} with {settings.optimizer} at rate {settings.lr:g}: "
             f"{len(batches.rows):,} examples{share} in {len(batches):,} batches, {len(task.test.y):,} to test on"
         )
         if checkpoint is not None:
             report(f"Resuming {checkpoint.path!r} after {_position(session.step, len(batches))}")
-        score, seconds = _train(session, batches, task.test, settings, output, metadata)
-    if arguments.json:
-        print(json.dumps({**score._asdict(), "epoch_seconds": seconds}))
-    else:
-        print(score)
+        with ranks.stopping_together(communicator) as callbacks:
+            score, seconds = _train(session, batches, task.test, settings, output, metadata, callbacks)
+    if session.rank == 0:
+        print(json.dumps({**score._asdict(), "epoch_seconds": seconds}) if arguments.json else score)
     return 0
 
 
@@ -153,6 +165,7 @@ def _train(
     settings: Settings,
     output: Output | None,
     metadata: Mapping[str, Any],
+    callbacks: Sequence[Callback],
 ) -> tuple[Score, list[float]]:
     seconds: list[float] = []
     last, saved = settings.epochs * len(batches), session.step
@@ -161,8 +174,11 @@ def _train(
         while True:
             name = f"{prefix}epoch {session.step // len(batches) + 1}/{settings.epochs}"
             if has_trained := session.step < last:
-                seconds.append(finish_epoch(session, batches, _progress(name, session.step, len(batches))))
-            score = evaluate(session.model, session.loss, test)
+                bars = _progress(name, session.step, len(batches))
+                seconds.append(finish_epoch(session, batches, [*bars, *callbacks]))
+                if session.state is State.STOPPED:
+                    raise KeyboardInterrupt
+            score = evaluate(session.model, session.loss, test, session.optimizer.communicator)
             if not math.isfinite(score.loss):
                 raise FloatingPointError(f"the test loss is {score.loss} after step {session.step}; try a lower --lr")
             scored = {**metadata, "test_loss": score.loss, "test_acc": score.acc}

@@ -79,7 +79,7 @@ class AdamKernel:
             signature=signature, gradient=gradient.layout.dtype, keeper=None if master is None else "master"
         )
         streams = [weight, gradient, *others]
-        for kernel, launch, _ in update_map(spec).plan([Operands([view.layout for view in streams], (0,))]):
+        for kernel, launch, _ in update_map(spec).plan([Operands([view.layout for view in streams], (0, 0))]):
             table = allocate(self.device, Layout.dense(INT64, (len(row),))).buffer
             self.device.write(table, row_packer(spec.state, len(row))(row))
             buffers = [weight.buffer, gradient.buffer, table, *(view.buffer for view in others)]

@@ -34,10 +34,13 @@ def identity() -> tuple[str, str]:
     return fields.get("model name", platform.machine()), f"{sys.platform} {platform.machine()} {details}"
 
 
+def allowed_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
 def usable_cores() -> int:
     """The cores in this process's affinity mask, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.ceil(min(cores, cpu_quota())))
+    return max(1, math.ceil(min(len(allowed_cores()), cpu_quota())))
 
 
 def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:

@@ -29,6 +29,11 @@ _NEEDS = {
 
 _lock = threading.RLock()
 _opened: dict[tuple[str, int], Device] = {}
+#: This process's number among the ranks on its machine, and their share of the cores each.
+_local_rank, _cores = 0, MAX_THREADS
+_is_thread_count_chosen = False
+# How many threads PoCL, in old and new versions, and llvmpipe start.
+_DRIVER_THREADS = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT", "LP_NUM_THREADS")
 
 
 def _optional(name: str) -> Sequence[Callable[[], Device]]:
@@ -71,6 +76,7 @@ def open_device(backend: str, index: int = 0) -> Device:
             if index >= len(openers):
                 raise DeviceError(f"the {backend} back end has {len(openers)} device(s), counted from 0")
             _opened[backend, index] = openers[index]()
+            _limit_threads()
         return _opened[backend, index]
 
 
@@ -151,22 +157,49 @@ def _named(given: str) -> Device:
             f"with an optional index as in 'cuda:1'"
         )
     try:
-        return open_device(parts[1], int(parts[2] or 0))
+        return open_device(parts[1], _own_gpu(parts[1]) if parts[2] is None else int(parts[2]))
     except DeviceError as error:
         raise DeviceError(f"{argument} {name!r} is not usable: {error}") from None
+
+
+def share_machine(local_rank: int, cores: int) -> None:
+    """For one of several processes that train together: it gets its own GPU, and no more threads than `cores`."""
+    global _local_rank, _cores
+    _local_rank, _cores = local_rank, cores
+    for name in _DRIVER_THREADS:
+        os.environ.setdefault(name, str(cores))
+    _best.cache_clear()
+    _limit_threads()
+
+
+def _limit_threads() -> None:
+    is_chosen = _is_thread_count_chosen or os.environ.get("TERCET_NUM_THREADS", "").strip()
+    if isinstance(device := _opened.get(("cpu", 0)), CpuDevice) and not is_chosen:
+        device.set_threads(min(device.threads, _cores))
+
+
+def _gpu_count(backend: str) -> int:
+    count = len(_optional(backend))
+    if backend == "cuda":
+        return count
+    from .opencl import gpu_count
+
+    return gpu_count()
+
+
+def _own_gpu(backend: str) -> int:
+    return _local_rank % max(_gpu_count(backend), 1) if _local_rank and backend in _NEEDS else 0
 
 
 @cache
 def _best() -> Device:
     with suppress(DeviceError):
-        return open_device("cuda")
+        return open_device("cuda", _own_gpu("cuda"))
     with suppress(DeviceError):
-        _optional("opencl")
-        from .opencl import gpu_count
-
-        for index in range(gpu_count()):
+        count = _gpu_count("opencl")
+        for index in range(_local_rank, _local_rank + count):
             with suppress(DeviceError):
-                return open_device("opencl", index)
+                return open_device("opencl", index % count)
     return _cpu_or_fallback()
 
 
@@ -186,7 +219,8 @@ def _cpu_or_fallback() -> Device:
 
 def set_num_threads(count: int) -> None:
     """Set how many threads the cpu device may use. Results do not depend on it."""
-    count = check_count(count, "count", 1, MAX_THREADS)
+    global _is_thread_count_chosen
+    count, _is_thread_count_chosen = check_count(count, "count", 1, MAX_THREADS), True
     if isinstance(device := _cpu_or_fallback(), CpuDevice):
         device.set_threads(count)
 

@@ -23,6 +23,7 @@ def save(
 
     `model` is a dict of arrays by name, a list of them, or an object whose `state_dict()` gives one. `metadata` is
     plain data. A path that ends in .npz or .json is written in that format, unless `format` says otherwise.
+    If the optimizer has a communicator only rank 0 writes, and with sharded state all ranks must call this.
     """
     from . import files, models, networks, plain
     from .contents import GOCUNETS, OPTIMIZER, Contents
@@ -37,13 +38,16 @@ def save(
     views = {} if model is None else models.views_of(models.arrays_of(model))
     if model is not None and not views:
         raise ValueError("model: got no arrays, expected at least one")
-    sections = {} if optimizer is None else {OPTIMIZER: models.state_of(optimizer)}
-    weights = {name: of_view(view) for name, view in views.items()}
-    contents = Contents(weights, plain.simplified(metadata or {}, ("metadata",)), sections)
-    if networks.is_network(model) and (format or files.format_by_suffix(file)) == GOCUNETS:
-        with naming(label_of(file, "write")):
-            contents = networks.by_position(model, contents)
-    files.write(file, contents, format)
+    with models.saving(optimizer) as is_writer:
+        if not is_writer:
+            return
+        sections = {} if optimizer is None else {OPTIMIZER: models.state_of(optimizer)}
+        weights = {name: of_view(view) for name, view in views.items()}
+        contents = Contents(weights, plain.simplified(metadata or {}, ("metadata",)), sections)
+        if networks.is_network(model) and (format or files.format_by_suffix(file)) == GOCUNETS:
+            with naming(label_of(file, "write")):
+                contents = networks.by_position(model, contents)
+        files.write(file, contents, format)
 
 
 def load(file: File, model: Any = None, optimizer: Any = None) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ..devices.foreign import is_instance, view_of
@@ -13,7 +14,7 @@ from ..devices.view import View
 from . import plain
 from .contents import OPTIMIZER
 from .safetensors import CODES
-from .tensor import of_view
+from .tensor import Tensor, of_runs, of_view
 
 
 def arrays_of(model: Any) -> dict[str, Any]:
@@ -77,4 +78,21 @@ def check_optimizer(optimizer: Any) -> None:
 def state_of(optimizer: Any) -> Any:
     check_optimizer(optimizer)
     state = optimizer.state_dict(copy=False)
-    return plain.simplified(state, (OPTIMIZER,), lambda array, place: of_view(_view(array, place)))
+    return plain.simplified(state, (OPTIMIZER,), _tensor)
+
+
+def _tensor(array: Any, place: str) -> Tensor:
+    return (
+        of_runs(array.dtype, array.shape, array.read_run)
+        if hasattr(array, "read_run")
+        else of_view(_view(array, place))
+    )
+
+
+def saving(optimizer: Any) -> AbstractContextManager[bool]:
+    """Around writing its state. Of several ranks only one is given True, and the others help it where they must."""
+    return getattr(optimizer, "_saving", lambda: nullcontext(True))()
+
+
+def loading(optimizer: Any) -> AbstractContextManager[None]:
+    return getattr(optimizer, "_loading", nullcontext)()

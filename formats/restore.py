@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import signal
-import threading
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ..devices.checks import check_writeable
 from ..devices.foreign import is_instance, mark_written
+from ..devices.interrupts import Interrupts
 from ..devices.view import View
 from . import files, layouts, models, networks, positions
 from .contents import GOCUNETS, OPTIMIZER, Contents
@@ -54,22 +53,6 @@ def _without_ties(weights: Mapping[str, Tensor], views: Mapping[str, View]) -> d
     return {name: weights[name] for name in first.values()}
 
 
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C takes effect at the end of the block."""
-    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
-        yield
-        return
-    caught: list[Any] = []
-    handler: Any = signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])
-
-
 def _write(contents: Contents, optimizer: Any, weights: Mapping[str, Tensor], views: Mapping[str, View]) -> None:
     if optimizer is not None:
         # First, because it has checks of its own.
@@ -100,7 +83,7 @@ def _restore(opened: AbstractContextManager[Contents], model: Any, optimizer: An
         check_writeable(view, f"model[{name!r}]")
     if optimizer is not None:
         models.check_optimizer(optimizer)
-    with opened as contents:
+    with models.loading(optimizer), opened as contents:
         weights, is_by_position = ({}, False) if model is None else _match(contents, model, views)
         if optimizer is not None and OPTIMIZER not in contents.sections:
             raise Refusal("it holds no optimizer state; leave out optimizer= to load the weights alone")
@@ -108,7 +91,7 @@ def _restore(opened: AbstractContextManager[Contents], model: Any, optimizer: An
         weights = _without_ties(weights, views)
         if is_by_position:
             positions.warn_of_statistics(contents, stacklevel=4)
-        with _uninterrupted():
+        with Interrupts():
             try:
                 _write(contents, optimizer, weights, views)
             except OSError as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -100,6 +101,15 @@ def of_view(view: View) -> Tensor:
 
     def pieces() -> Iterator[Array]:
         return (download(_as_words(sliced(view, index))).reshape(-1).view(dtype) for index, _ in blocks(shape))
+
+    return Tensor(dtype, shape, pieces)
+
+
+def of_runs(dtype: DType, shape: Shape, read: Callable[[int, int], Array]) -> Tensor:
+    """From a function that gives the values between two flat indices."""
+
+    def pieces() -> Iterator[Array]:
+        return starmap(read, pairwise(accumulate((size for _, size in blocks(shape)), initial=0)))
 
     return Tensor(dtype, shape, pieces)
 

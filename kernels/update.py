@@ -44,7 +44,8 @@ class Update(NamedTuple):
     """Everything that selects an update kernel.
 
     Its arrays are: the weight, the gradient, the coefficient row, the verdict if `guarded`, the keeper if any, and
-    each state value, followed by its block scales if it is int8. Its one setting is the key of the parameter's name.
+    each state value, followed by its block scales if it is int8. Its settings are the key of the parameter's name, and
+    the number of its first block, which is not 0 in a shard.
     """
 
     rule: type[Rule]
@@ -142,7 +143,8 @@ def update_map(spec: Update) -> Map:
     trace, compute = Trace(), arithmetic(spec.weight)
     weight, gradient, row = trace.stream(spec.weight), trace.stream(spec.gradient), trace.table(INT64)
     places, common = itertools.count(), dict(spec.signature)
-    draws = rounding_noise(row.load(next(places)) ^ trace.setting(), trace.block, trace.place_in_block)
+    key = row.load(next(places)) ^ trace.setting()
+    draws = rounding_noise(key, trace.block + trace.setting(), trace.place_in_block)
 
     def number() -> Value:
         return from_word(row.load(next(places)), compute)

@@ -10,7 +10,7 @@ from ..devices import recording
 from ..devices.checks import check_number
 from ..devices.view import run_map
 from ..kernels import random
-from ..kernels.dtypes import INT32, INT64, DType, arithmetic
+from ..kernels.dtypes import INT32, INT64, UINT32, DType, arithmetic
 from ..kernels.graph import cast, where
 from ..kernels.map import Map
 from ..kernels.trace import Trace
@@ -23,11 +23,15 @@ _LEVELS = 1 << 24
 
 @cache
 def _masking(dtype: DType) -> Map:
-    """Arrays: the result, the source, and the key and step. Scalars: the level below which to drop, and the factor."""
+    """Arrays: the result, the source, and the key and step.
+
+    Scalars: the index of the first element in the global batch, the level below which to drop, and the factor.
+    """
     trace = Trace()
     result, source, counter = trace.stream(dtype), trace.stream(dtype), trace.table(INT64)
     key = random.threefry(random.words(counter.load(0)), random.words(counter.load(1)))
-    level = cast(random.threefry(key, trace.counter)[0] >> 8, INT32)
+    (low, high), lane = random.words(trace.start + trace.scalar(INT64)), cast(trace.lane, UINT32)
+    level = cast(random.threefry(key, (low + lane, where(low + lane < low, high + 1, high)))[0] >> 8, INT32)
     # A product rather than a choice, so that a dropped NaN stays visible, as in PyTorch.
     result.store(source.load() * where(level < trace.scalar(INT32), 0, trace.scalar(arithmetic(dtype))))
     return Map(trace)
@@ -40,13 +44,24 @@ class Dropout(Layer):
         self.p = check_number(p, "p", 0.0, 1.0, below=False)
         # The key and the count of training passes live on the device, so that a replayed step draws a new mask.
         self._counter = Matrix([fresh_key(), 0], INT64, "numpy")
+        self._rows = 0, 1
 
     def _reseed(self, key: int, step: int) -> None:
         self._counter.copy_from(np.array([key, step], INT64))
+        self._rows = 0, 1
+
+    def _place_rows(self, first: int, count: int) -> None:
+        if count:
+            self._rows = first, count
+        elif self.training:
+            self._counter[1:] += 1
 
     def _masked(self, x: Matrix) -> Matrix:
         result = Matrix.empty(x.shape, x.dtype, x.device)
-        scalars = [round(self.p * _LEVELS), 1 / (1 - self.p) if self.p < 1 else 0.0]
+        first, count = self._rows
+        # An input that is no whole number of values a sample still gets other masks on each rank.
+        skipped = first * (x.size if x.size % count else x.size // count)
+        scalars = [skipped, round(self.p * _LEVELS), 1 / (1 - self.p) if self.p < 1 else 0.0]
         run_map(_masking(x.dtype), [result._view, x._view, self._counter._view], scalars)
         return result
 

@@ -47,6 +47,9 @@ class Layer(HasOptions):
     def _reseed(self, key: int, step: int) -> None:
         """Set where this layer's random numbers go on from."""
 
+    def _place_rows(self, first: int, count: int) -> None:
+        """Say which rows of a global batch the next passes get."""
+
     def __call__(self, x: Any) -> Matrix:
         argument = f"the input of {type(self).__name__}"
         if not isinstance(x, Matrix):
@@ -198,6 +201,12 @@ def reseed(model: Layer, seed: int, step: int) -> None:
     """Make the next training pass draw the random numbers of `step`."""
     for path, layer in model.layers().items():
         layer._reseed(_key(seed, path), step)
+
+
+def place_rows(model: Layer, first: int, count: int) -> None:
+    """With no rows, the model sits out one training pass."""
+    for layer in model.layers().values():
+        layer._place_rows(first, count)
 
 
 class Sequential(Layer):

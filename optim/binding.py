@@ -26,15 +26,15 @@ class GradientLaunch:
         self._addresses = array("Q", [buffer.address for buffer in self._buffers])
         self._slot = slice(slot, None, part.launch.arrays)
 
-    def bind(self, gradients: Sequence[Buffer]) -> Command:
+    def bind(self, gradients: Sequence[Buffer], scalars: bytes = b"") -> Command:
         buffers = self._buffers.copy()
         buffers[self._slot] = map(gradients.__getitem__, self._positions)
-        return self._device.bind(self._program, self._launch, buffers, b"")
+        return self._device.bind(self._program, self._launch, buffers, scalars)
 
-    def bind_at(self, gradients: list[int]) -> Command:
+    def bind_at(self, gradients: list[int], scalars: bytes = b"") -> Command:
         """The same from addresses alone, with no Python object made for any tensor."""
         addresses, positions = self._addresses[:], self._positions
         addresses[self._slot] = array(
             "Q", gradients if len(positions) == len(gradients) else [gradients[at] for at in positions]
         )
-        return self._device.bind(self._program, self._launch, Pointers(addresses), b"")
+        return self._device.bind(self._program, self._launch, Pointers(addresses), scalars)

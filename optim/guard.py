@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import struct
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +40,11 @@ class Limits(NamedTuple):
 
 
 class Guard:
-    def __init__(self, parameters: Sequence[Tracked], gradients: Mapping[int, View]) -> None:
+    def __init__(
+        self, parameters: Sequence[Tracked], gradients: Mapping[int, View], join: Callable[[View], None] | None
+    ) -> None:
+        """`join` adds the sums of other ranks, where those hold other parts of the gradients."""
+        self._join = join
         devices = {parameters[at].view.device.info: parameters[at].view.device for at in gradients}
         self._home = next(iter(devices.values())) if len(devices) == 1 else host_device()
         devices.setdefault(self._home.info, self._home)
@@ -116,6 +120,10 @@ class Guard:
             joined = download(self._partials[home.info, real])
             joined[:, places] = download(self._partials[info, real])[:, places]
             upload(self._partials[home.info, real], joined)
+        if self._join is not None:
+            for (info, _), partials in self._partials.items():
+                if info is home.info:
+                    self._join(partials)
         for command in self._finish:
             command()
         if len(self.verdicts) > 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 from ..devices.checks import check_count, check_flag, check_number
@@ -18,8 +19,29 @@ from .stepper import Stepper
 from .tracked import Tracked, is_array, mismatched_names, named
 
 _DEFAULT: Any = object()
+_ARGUMENTS = ("params", "seed", "shard_state")
 # Outside this range a scale or its reciprocal does not fit in float32.
 _SCALES = 2.0**-126, 2.0**126
+
+
+def check_parallel(communicator: Any, shard_state: Any) -> None:
+    if check_flag(shard_state, "shard_state") and communicator is None:
+        raise ValueError("shard_state: got True without a communicator, expected communicator=Communicator() too")
+    if communicator is not None and not hasattr(communicator, "_ranks"):
+        raise TypeError(
+            f"communicator: got {type(communicator).__name__}, expected a tercet.train.Communicator, "
+            f"which can wrap one of mpi4py's"
+        )
+
+
+def _stepper_for(rule: type[Rule], communicator: Any, shard_state: bool) -> Stepper:
+    check_parallel(communicator, shard_state)
+    if communicator is None:
+        return Stepper(rule)
+    from .parallel import ParallelStepper
+    from .shards import ShardedStepper
+
+    return (ShardedStepper if shard_state else ParallelStepper)(rule, communicator._ranks)
 
 
 class Optimizer(Rule):
@@ -27,6 +49,7 @@ class Optimizer(Rule):
 
     `params` is a list of arrays, a dict of them by name, or a list of dicts with "params" and a group's options.
     Each option can be read and set as an attribute, as in `opt.lr = 3e-4`, which covers every group.
+    With a `tercet.train.Communicator` the ranks step together, and with `shard_state` each keeps a share of the state.
     """
 
     #: The rule's own options, with their defaults.
@@ -41,9 +64,11 @@ class Optimizer(Rule):
         skip_nonfinite: bool = False,
         schedule: Schedule | None = None,
         seed: int = 0,
+        communicator: Any = None,
+        shard_state: bool = False,
         **options: Any,
     ) -> None:
-        if taken := [name for name in self.defaults if name in ("params", "seed") or hasattr(Optimizer, name)]:
+        if taken := [name for name in self.defaults if name in _ARGUMENTS or hasattr(Optimizer, name)]:
             raise TypeError(f"{type(self).__name__}.defaults: got {taken[0]!r}, a name that Optimizer itself uses")
         given = options if lr is _DEFAULT else {"lr": lr, **options}
         self._defaults = merged({**COMMON, **self.defaults}, given, type(self).__name__)
@@ -52,10 +77,10 @@ class Optimizer(Rule):
         self.max_grad_norm, self.skip_nonfinite, self.schedule = max_grad_norm, skip_nonfinite, schedule
         self._groups: list[Group] = []
         self._names: dict[str, None] = {}
-        self._stepper = Stepper(type(self))
+        self._communicator = communicator
+        self._stepper = _stepper_for(type(self), communicator, shard_state)
         is_grouped = isinstance(params, list | tuple) and all(isinstance(x, Mapping) and "params" in x for x in params)
-        for group in params if is_grouped else [{"params": params}]:
-            self.add_group(**group)
+        self._add_groups(params if is_grouped else [{"params": params}])
         if not self._names:
             raise ValueError("params: got none, expected at least one array")
 
@@ -67,6 +92,11 @@ class Optimizer(Rule):
     def groups(self) -> tuple[Group, ...]:
         """Each group's options, in the order in which the groups were added."""
         return tuple(self._groups)
+
+    @property
+    def communicator(self) -> Any:
+        """The ranks that this optimizer steps with, or None."""
+        return self._communicator
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -116,24 +146,30 @@ class Optimizer(Rule):
 
     def add_group(self, params: Any, **options: Any) -> Group:
         """Add parameters with options of their own. They start at step 1, with zeroed state."""
-        pairs = named(params, len(self._names))
-        names = dict(self._names)
-        for name, _ in pairs:
-            if name in names:
-                raise ValueError(f"params: got the name {name!r} twice, expected each name once")
-            names[name] = None
-        owner = type(self).__name__
-        group = Group(owner, merged(self._defaults, options, owner), self.check, tuple(name for name, _ in pairs))
-        self._stepper.add([Tracked(name, array, group) for name, array in pairs], self._usual)
-        self._groups.append(group)
-        self._names = names
-        return group
+        self._add_groups([{"params": params, **options}])
+        return self._groups[-1]
 
-    def step(self, grads: Any = None, *, grad_scale: float = 1.0) -> StepResult:
+    def _add_groups(self, given: Iterable[Mapping[str, Any]]) -> None:
+        owner, names, groups, added = type(self).__name__, dict(self._names), [], []
+        for options in map(dict, given):
+            pairs = named(options.pop("params"), len(names))
+            for name, _ in pairs:
+                if name in names:
+                    raise ValueError(f"params: got the name {name!r} twice, expected each name once")
+                names[name] = None
+            group = Group(owner, merged(self._defaults, options, owner), self.check, tuple(name for name, _ in pairs))
+            groups.append(group)
+            added += [Tracked(name, array, group) for name, array in pairs]
+        self._stepper.add(added, self._usual)
+        self._groups += groups
+        self._names = names
+
+    def step(self, grads: Any = None, *, grad_scale: float = 1.0, samples: int | None = None) -> StepResult:
         """Update every parameter that has a gradient. A call that raises has changed nothing.
 
         `grads` is one list or dict over all groups, in which None skips a parameter. Without it each parameter's
         `.grad` is used. The gradients arrive multiplied by `grad_scale`, and are never written to.
+        With a communicator they are means over this rank's `samples`; without that count the ranks weigh the same.
         """
         now, stepper = self._usual, self._stepper
         if type(grad_scale) is not float or grad_scale != 1.0:
@@ -144,7 +180,7 @@ class Optimizer(Rule):
         gradients = grads if type(grads) is list else self._gradient_list(grads)
         if len(gradients) != len(stepper.parameters):
             raise ValueError(f"grads: got {len(gradients)}, expected {len(stepper.parameters)}, one for each parameter")
-        return stepper.step(gradients, now)
+        return stepper.step(gradients, now, None if samples is None else check_count(samples, "samples", 0, 2**40))
 
     def zero_grad(self) -> None:
         """Set the `.grad` of every parameter that has one to None."""
@@ -156,12 +192,20 @@ class Optimizer(Rule):
         """All that is needed to go on exactly, by parameter name and in its own dtypes.
 
         Arrays are NumPy copies or, with `copy=False`, read-only Matrix views that change with the next step.
+        Sharded state is gathered into copies, so all ranks must call this.
         """
         return state.export(self, check_flag(copy, "copy"))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take over a `state_dict`, options included, matching parameters by name; or raise and change nothing."""
         state.restore(self, state_dict)
+
+    def _saving(self) -> AbstractContextManager[bool]:
+        self._stepper.settle(self._usual)
+        return self._stepper.saving()
+
+    def _loading(self) -> AbstractContextManager[None]:
+        return self._stepper.loading()
 
     def _gradient_list(self, grads: Any) -> list[Any]:
         if grads is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -78,7 +78,12 @@ def describe(gradients: Sequence[View | None]) -> list[Any]:
 
 class Plan:
     def __init__(
-        self, rule: type[Rule], parameters: Sequence[Tracked], gradients: Sequence[View | None], now: Conditions
+        self,
+        rule: type[Rule],
+        parameters: Sequence[Tracked],
+        gradients: Sequence[View | None],
+        now: Conditions,
+        join_squares: Callable[[View], None] | None = None,
     ) -> None:
         self.description = describe(gradients)
         #: The steps that have been applied with this plan, which the parameters' own counts do not include yet.
@@ -92,7 +97,7 @@ class Plan:
         active = {at: as_reals(gradient) for at, gradient in active.items()}
         self.active = [parameters[at] for at in active]
         self._cohorts: list[Cohort] = []
-        self._guard = Guard(parameters, active) if self._needs_norm and active else None
+        self._guard = Guard(parameters, active, join_squares) if self._needs_norm and active else None
         self._rows: dict[Device, _Rows] = {}
         self._launches = [] if self._guard is None else list(self._guard.launches)
         self._norm_launches = len(self._launches)
@@ -154,7 +159,8 @@ class Plan:
             parameter = self._parameters[at]
             state = {name: parameter.state[name] for name in parameter.state_layouts(names, parameter.group._options)}
             streams = [parameter.view, active[at], *(view for name, view in state.items() if not name.endswith(SCALES))]
-            operands.append(Operands([view.layout for view in streams], (name_key(parameter.name),)))
+            settings = name_key(parameter.name), parameter.first_block
+            operands.append(Operands([view.layout for view in streams], settings))
             row = self._rows[device].buffer.at(offset)
             buffers.append([parameter.view.buffer, NO_BUFFER, row, *verdict, *(view.buffer for view in state.values())])
         positions = [at for at, _ in members]

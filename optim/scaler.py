@@ -54,13 +54,13 @@ class LossScaler:
                 self._scale, self._good_steps = min(self._scale * self._growth_factor, _MOST), 0
         return self._scale
 
-    def step(self, optimizer: Optimizer, grads: Any = None) -> StepResult:
+    def step(self, optimizer: Optimizer, grads: Any = None, *, samples: int | None = None) -> StepResult:
         """Step with the gradients divided by what `scale` last gave, and skip on overflow whatever the setting."""
         if id(optimizer) in self._unsettled:
             self._settle()
         before, optimizer.skip_nonfinite = optimizer.skip_nonfinite, True
         try:
-            result = self._unsettled[id(optimizer)] = optimizer.step(grads, grad_scale=self._in_use)
+            result = self._unsettled[id(optimizer)] = optimizer.step(grads, grad_scale=self._in_use, samples=samples)
         finally:
             optimizer.skip_nonfinite = before
         return result

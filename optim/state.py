@@ -13,7 +13,6 @@ from ..devices.overlap import find_overlap
 from ..devices.view import download
 from ..kernels.layout import Layout
 from ..kernels.update import coefficient_row, state_names
-from ..matrix.matrix import wrap
 from . import schedules
 from .guard import Limits
 from .options import Group, merged
@@ -28,8 +27,7 @@ _KEYS = ("optimizer", "steps", "seed", "max_grad_norm", "skip_nonfinite", "sched
 
 def export(optimizer: Optimizer, copy: bool) -> dict[str, Any]:
     stepper, now = optimizer._stepper, optimizer._usual
-    stepper.forget_plan()
-    stepper.complete_state(stepper.parameters, now)
+    stepper.settle(now)
     return {
         "optimizer": type(optimizer).__name__,
         "steps": stepper.steps,
@@ -37,11 +35,7 @@ def export(optimizer: Optimizer, copy: bool) -> dict[str, Any]:
         **now.limits._asdict(),
         "schedule": schedules.describe(optimizer.schedule),
         "groups": [{"params": list(group.names), **group} for group in optimizer.groups],
-        "state": {
-            p.name: {"step": p.steps}
-            | {name: download(x) if copy else wrap(x._replace(writeable=False)) for name, x in p.state.items()}
-            for p in stepper.parameters
-        },
+        "state": {p.name: {"step": p.steps} | arrays for p, arrays in zip(stepper.parameters, stepper.arrays(copy))},
     }
 
 
@@ -95,8 +89,8 @@ def _problems(parameter: Tracked, layouts: Mapping[str, Layout], saved: Mapping[
     if saved.keys() != {"step", *layouts}:
         return [f"{parameter.label} ({mismatched_names(['step', *layouts], saved)})"]
     problems = []
-    for name, (dtype, shape, _) in layouts.items():
-        array = saved[name]
+    for name, layout in layouts.items():
+        array, dtype, shape = saved[name], layout.dtype, parameter.saved_shape(name, layout)
         came = (
             f"{str(array.dtype).removeprefix('torch.')} {tuple(array.shape)}" if is_array(array) else repr(array)[:40]
         )
@@ -156,17 +150,12 @@ def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
     ]
     fresh = allocate_state(missing)
 
-    stepper.steps = steps
+    stepper.set_steps(steps)
     optimizer._usual, optimizer.schedule = usual, schedule
     for group in optimizer.groups:
         group._options = options[id(group)]
     for parameter, count, layouts, added in zip(stepper.parameters, counts, wanted, fresh):
         parameter.steps = count
         parameter.state = {name: added.get(name) or parameter.state[name] for name in layouts}
-        for name, view in parameter.state.items():
-            source = sources[parameter.name, name]
-            # An array that is still in a checkpoint copies itself, piece by piece.
-            if hasattr(source, "copy_into"):
-                source.copy_into(view)
-            else:
-                wrap(view).copy_from(source)
+        for name in layouts:
+            parameter.fill_state(name, sources[parameter.name, name])

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from ..devices import recording
-from ..devices.foreign import is_instance, mark_written, pytorch_threads, view_of
+from ..devices.foreign import is_instance, mark_written, pytorch_threads
 from ..devices.protocol import Command
 from ..devices.survey import Survey, Surveyor
-from ..devices.view import View
+from ..devices.view import download
 from ..kernels.rules import Rule
 from ..kernels.update import state_names
+from ..matrix.matrix import wrap
 from .plan import Conditions, Plan, coefficients, describe
 from .result import StepResult
-from .tracked import Tracked, allocate_state, check_distinct
+from .tracked import Tracked, allocate_state, as_reals, check_distinct, gradient_view
 
 #: A plan, with the coefficients and the commands of one step.
 _Ready = tuple[Plan, list[list[float]], list[Command]]
@@ -27,6 +29,9 @@ def _is_tensor(array: object) -> bool:
 
 
 class Stepper:
+    #: Adds other ranks' sums of squares to this one's.
+    _join_squares: Any = None
+
     def __init__(self, rule: type[Rule], *, is_for_pytorch: bool = False) -> None:
         self.rule = rule
         self._is_for_pytorch = is_for_pytorch
@@ -39,11 +44,17 @@ class Stepper:
         self._borrow_threads: Callable[[bool], object] | None = None
 
     def add(self, added: Sequence[Tracked], now: Conditions) -> None:
+        self._check_new(added)
+        self._keep(added, now)
+
+    def _check_new(self, added: Sequence[Tracked]) -> None:
         everyone = [*self.parameters, *added]
-        check_distinct(everyone, [parameter.view for parameter in everyone])
+        check_distinct(everyone, [as_reals(parameter.original) for parameter in everyone])
+
+    def _keep(self, added: Sequence[Tracked], now: Conditions) -> None:
         self.complete_state(added, now)
         self.forget_plan()
-        self.parameters, self._is_watching = everyone, False
+        self.parameters, self._is_watching = [*self.parameters, *added], False
 
     @property
     def steps(self) -> int:
@@ -55,8 +66,7 @@ class Stepper:
             self._in_doubt = None
         return self._steps + (plan.taken if plan is not None else 0)
 
-    @steps.setter
-    def steps(self, count: int) -> None:
+    def set_steps(self, count: int) -> None:
         self.forget_plan()
         self._steps = count
 
@@ -67,6 +77,11 @@ class Stepper:
             for parameter in self._plan.active:
                 parameter.steps += self._plan.taken
         self._plan = None
+
+    def settle(self, now: Conditions) -> None:
+        """Bring every parameter's count and state up to date."""
+        self.forget_plan()
+        self.complete_state(self.parameters, now)
 
     def complete_state(self, parameters: Sequence[Tracked], now: Conditions) -> None:
         """Allocate the state that the options call for and that is not there yet. Counts must be up to date."""
@@ -92,7 +107,28 @@ class Stepper:
         for parameter in beginners:
             parameter.steps = 0
 
-    def step(self, gradients: list[Any], now: Conditions) -> StepResult:
+    def arrays(self, copy: bool) -> list[dict[str, Any]]:
+        """Each parameter's state, for a state dict."""
+        return [
+            {name: download(x) if copy else wrap(x._replace(writeable=False)) for name, x in parameter.state.items()}
+            for parameter in self.parameters
+        ]
+
+    def saving(self) -> AbstractContextManager[bool]:
+        """Around the writing of a file. It gives whether this process is the one to write."""
+        return nullcontext(True)
+
+    def loading(self) -> AbstractContextManager[None]:
+        """Around the reading of a file."""
+        return nullcontext()
+
+    def step(self, gradients: list[Any], now: Conditions, samples: int | None = None) -> StepResult:
+        if samples == 0:
+            raise ValueError("samples: got 0, expected at least 1 where no other rank has any")
+        self._look()
+        return self._take(gradients, now)
+
+    def _look(self) -> None:
         recording.forbid("an optimizer's step")
         if self._in_doubt is not None:
             _ = self.steps
@@ -100,6 +136,8 @@ class Stepper:
             self._watch()
         if self._watched:
             self._follow_parameters()
+
+    def _take(self, gradients: list[Any], now: Conditions) -> StepResult:
         plan, rows, commands = self._steady(gradients, now) or self._prepare(gradients, now)
         if self._borrow_threads is None:
             result = plan.run(rows, commands, now)
@@ -136,13 +174,12 @@ class Stepper:
         return None if rows is None or commands is None else (plan, rows, commands)
 
     def _prepare(self, gradients: list[Any], now: Conditions) -> _Ready:
-        views = [_gradient_view(parameter, gradient) for parameter, gradient in zip(self.parameters, gradients)]
+        views = [gradient_view(parameter, gradient) for parameter, gradient in zip(self.parameters, gradients)]
         plan, description = self._plan, describe(views)
         rows = plan.rows(now) if plan is not None and plan.description == description else None
         if plan is None or rows is None:
-            self.forget_plan()
-            self.complete_state(self.parameters, now)
-            plan = Plan(self.rule, self.parameters, views, now)
+            self.settle(now)
+            plan = Plan(self.rule, self.parameters, views, now, self._join_squares)
             rows = plan.rows(now)
             if rows is None:
                 raise ValueError(f"{self.rule.__name__}.coefficients gave two answers for the same options and step")
@@ -179,12 +216,8 @@ class Stepper:
             for parameter, views in moved.items():
                 parameter.original, parameter.view = views
             self.forget_plan()
+            self._moved()
         self._watched_seen = seen
 
-
-def _gradient_view(parameter: Tracked, gradient: Any) -> View | None:
-    if gradient is None:
-        return None
-    # Arithmetic on an array with no axes gives a scalar.
-    array = np.asarray(gradient) if isinstance(gradient, np.generic | float) else gradient
-    return view_of(array, f"the gradient of {parameter.label}", parameter.view.device)
+    def _moved(self) -> None:
+        """Some parameter's memory has been swapped."""

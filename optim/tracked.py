@@ -13,8 +13,9 @@ from ..devices.overlap import find_overlap
 from ..devices.protocol import Device
 from ..devices.view import View, allocate_arena
 from ..kernels.dtypes import FLOAT32, HALVES, INT8, INT16, DType, arithmetic, dtype_named, is_bfloat16
-from ..kernels.layout import Layout
+from ..kernels.layout import Layout, Shape
 from ..kernels.trace import BLOCK
+from ..matrix.matrix import wrap
 from .options import Group
 
 #: Appended to the name of 8-bit state for its block scales.
@@ -62,15 +63,17 @@ def as_reals(view: View) -> View:
 
 
 class Tracked:
-    __slots__ = ("array", "group", "label", "name", "original", "state", "steps", "view")
+    __slots__ = ("array", "first_block", "group", "label", "name", "original", "state", "steps", "view")
 
-    def __init__(self, name: str, array: Any, group: Group) -> None:
+    def __init__(self, name: str, array: Any, group: Group, near: Device | None = None) -> None:
         self.name = name
         self.label = f"parameter {name}" if name.isdecimal() else f"parameter {name!r}"
         self.array = array
         self.group = group
         #: The array as it is, and as the kernels see it.
-        self.original, self.view = self.look()
+        self.original, self.view = self.look(near)
+        #: The block of the whole parameter at which `view` starts.
+        self.first_block = 0
         self.state: dict[str, View] = {}
         #: Lags behind while a plan is in use; see `Stepper.forget_plan`.
         self.steps = 0
@@ -117,6 +120,25 @@ class Tracked:
             if stored == INT8:
                 layouts[name + SCALES] = Layout.dense(FLOAT32, (-(-weight.size // BLOCK),))
         return layouts
+
+    def saved_shape(self, name: str, layout: Layout) -> Shape:
+        """The shape that state of this layout has in a state dict."""
+        return layout.shape
+
+    def fill_state(self, name: str, source: Any) -> None:
+        # An array that is still in a checkpoint copies itself, piece by piece.
+        if hasattr(source, "copy_into"):
+            source.copy_into(self.state[name])
+        else:
+            wrap(self.state[name]).copy_from(source)
+
+
+def gradient_view(parameter: Tracked, gradient: Any) -> View | None:
+    if gradient is None:
+        return None
+    # Arithmetic on an array with no axes gives a scalar.
+    array = np.asarray(gradient) if isinstance(gradient, np.generic | float) else gradient
+    return view_of(array, f"the gradient of {parameter.label}", parameter.view.device)
 
 
 def check_distinct(parameters: Sequence[Tracked], views: Sequence[View]) -> None:

@@ -1,7 +1,9 @@
-"""Training: the session, its callbacks, and ready-made recipes."""
+"""Training: the session, its callbacks, MPI, and ready-made recipes."""
 
 from .callbacks import Checkpoint, EarlyStopping
+from .meetings import RankError
+from .mpi import Communicator
 from .reports import CsvLog, LossPlot, ProgressBar
 from .state import State
 
-__all__ = ["Checkpoint", "CsvLog", "EarlyStopping", "LossPlot", "ProgressBar", "State"]
+__all__ = ["Checkpoint", "Communicator", "CsvLog", "EarlyStopping", "LossPlot", "ProgressBar", "RankError", "State"]

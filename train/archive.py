@@ -59,6 +59,12 @@ def _check_finite(name: str, tensor: Tensor, may_be_infinite: bool) -> None:
 
 
 def write(file: Any, model: Layer, loss: Loss, optimizer: Optimizer, facts: Facts, metadata: Mapping[str, Any]) -> None:
+    with models.saving(optimizer) as is_writer:
+        if is_writer:
+            files.write(file, _contents(model, loss, optimizer, facts, metadata))
+
+
+def _contents(model: Layer, loss: Loss, optimizer: Optimizer, facts: Facts, metadata: Mapping[str, Any]) -> Contents:
     weights = {name: of_view(view) for name, view in models.views_of(model.state_dict()).items()}
     state, parameters = models.state_of(optimizer), model.parameters()
     for name, tensor in weights.items():
@@ -70,7 +76,7 @@ def write(file: Any, model: Layer, loss: Loss, optimizer: Optimizer, facts: Fact
                 _check_finite(f"the optimizer's {role} of {name!r}", tensor, True)
     section = plain.simplified(facts._asdict() | _network(model, loss, optimizer), (SESSION,))
     sections = {OPTIMIZER: state, SESSION: section}
-    files.write(file, Contents(weights, plain.simplified(metadata, ("metadata",)), sections))
+    return Contents(weights, plain.simplified(metadata, ("metadata",)), sections)
 
 
 @contextmanager
@@ -128,7 +134,7 @@ def check_sizes(layer: Any, path: str, unused: dict[str, Tensor]) -> None:
         raise Refusal(f"its network needs {shown(path + 'weight')} as {shown(dtype)} {shown(shape)}, but it has {held}")
 
 
-def _optimizer(state: Any, names: Any, model: Layer) -> Optimizer:
+def _optimizer(state: Any, names: Any, model: Layer, options: Mapping[str, Any]) -> Optimizer:
     if not isinstance(state, dict):
         raise Refusal("it holds no optimizer state; load its weights into a model with tercet.load")
     if not isinstance(kind := state.get("optimizer"), str) or kind not in _OPTIMIZERS:
@@ -146,12 +152,12 @@ def _optimizer(state: Any, names: Any, model: Layer) -> Optimizer:
         ]
     except (KeyError, IndexError, TypeError):
         raise Refusal("its optimizer's groups are damaged: expected each to name parameters of its network") from None
-    optimizer: Optimizer = _OPTIMIZERS[kind](groups)
+    optimizer: Optimizer = _OPTIMIZERS[kind](groups, **options)
     return optimizer
 
 
-def build(contents: Contents, device: Device) -> tuple[Layer, Loss, Optimizer]:
-    """What an archive describes, still with fresh weights and state."""
+def build(contents: Contents, device: Device, options: Mapping[str, Any]) -> tuple[Layer, Loss, Optimizer]:
+    """What an archive describes, still with fresh weights and state. The optimizer gets the `options`."""
     section = _section(contents)
     # An .npz file may be compressed, so its size would be no limit on the network's.
     if not section or not contents.origin.startswith("Tercet checkpoint"):
@@ -161,4 +167,4 @@ def build(contents: Contents, device: Device) -> tuple[Layer, Loss, Optimizer]:
     check_sizes(section["network"], "", dict(contents.weights))
     with refusing():
         model, loss = build_layer(section["network"], device), build_loss(section.get("loss"))
-        return model, loss, _optimizer(contents.sections.get(OPTIMIZER), section.get("parameters"), model)
+        return model, loss, _optimizer(contents.sections.get(OPTIMIZER), section.get("parameters"), model, options)

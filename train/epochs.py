@@ -12,6 +12,7 @@ import numpy as np
 from ..matrix.matrix import Matrix
 from ..nn import Layer, Loss
 from .batches import Batches, Examples
+from .mpi import Communicator
 from .session import TrainingSession
 
 #: Input values in a batch that is scored. A convolution's output may be many times that.
@@ -39,18 +40,21 @@ def finish_epoch(session: TrainingSession, batches: Batches, callbacks: Sequence
     return time.perf_counter() - start
 
 
-def evaluate(model: Layer, loss: Loss, examples: Examples) -> Score:
-    """The mean loss and the accuracy, in evaluation mode."""
+def evaluate(model: Layer, loss: Loss, examples: Examples, communicator: Communicator | None = None) -> Score:
+    """The mean loss and the accuracy, in evaluation mode. Ranks take the batches in turn."""
+    rank, ranks = (0, 1) if communicator is None else (communicator.rank, communicator.size)
     like, count = _first_parameter(model), len(examples.y)
     size = max(1, min(_SCORED_VALUES // math.prod(examples.x.shape[1:]), 1024))
     total, correct, was_training = 0.0, 0, model.training
     model.eval()
     try:
-        for start in range(0, count, size):
+        for start in range(rank * size, count, ranks * size):
             rows = slice(start, start + size)
             labels, output = examples.y[rows], model(Matrix(examples.inputs(rows), like.dtype, like.device))
             total += float(loss(output, Matrix(labels, device=like.device))) * len(labels)
             correct += int(np.count_nonzero(output.numpy().argmax(axis=1) == labels))
     finally:
         model.train(was_training)
+    if communicator is not None:
+        total, correct = np.cumsum(communicator._ranks.meet("scoring", total, correct), axis=0)[-1, :2].tolist()
     return Score(total / count, correct / count)

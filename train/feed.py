@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..devices.foreign import is_device_array, view_of
+from ..devices.interrupts import AT_ONCE, NEVER, Interrupts
 from ..kernels.layout import Shape
 from ..matrix.functions import concatenate
 from ..matrix.matrix import Matrix, wrap
 from ..matrix.values import host_values
-from .interrupts import AT_ONCE, NEVER, Interrupts
 
 _END: Any = object()
 

@@ -1,4 +1,4 @@
-"""Callbacks that report on a run: a progress bar, a CSV log and a loss plot."""
+"""Callbacks that report on a run: a progress bar, a CSV log and a loss plot. Of several ranks, only rank 0 does."""
 
 from __future__ import annotations
 
@@ -40,6 +40,8 @@ class ProgressBar:
         self._width = 0
 
     def __call__(self, session: TrainingSession, state: State, loss: Matrix | None, step: int) -> None:
+        if session.rank:
+            return
         now, has_ended = time.monotonic(), state is not State.STEP_COMPLETED
         if self._first is not None and now < self._due and not has_ended:
             return
@@ -91,6 +93,8 @@ class CsvLog:
         self._began = self._due = 0.0
 
     def __call__(self, session: TrainingSession, state: State, loss: Matrix | None, step: int) -> None:
+        if session.rank:
+            return
         now = time.monotonic()
         for number, value in self._reader.read(session, state, loss, step):
             if self._last != number - 1:
@@ -135,6 +139,8 @@ class LossPlot:
         self._due = time.monotonic() + _SELDOM
 
     def __call__(self, session: TrainingSession, state: State, loss: Matrix | None, step: int) -> None:
+        if session.rank:
+            return
         for number, value in self._reader.read(session, state, loss, step):
             if math.isfinite(value):
                 self._add(number, value)

@@ -5,21 +5,23 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from ..devices.checks import check_count, check_flag
+from ..devices.interrupts import NEVER, WHEN_REPEATED, Interrupts
 from ..devices.protocol import Device
 from ..devices.registry import get_device
 from ..kernels.layout import Shape
 from ..matrix.matrix import Matrix
-from ..nn.layer import Layer, reseed
+from ..nn.layer import Layer
 from ..nn.losses import Loss
-from ..optim.optimizer import Optimizer
+from ..optim.optimizer import Optimizer, check_parallel
 from ..optim.result import StepResult
 from . import sizes
 from .feed import Feed, items_of
-from .interrupts import NEVER, WHEN_REPEATED, Interrupts
+from .mpi import Communicator
+from .parallel import ParallelStep
 from .state import Callback, State
 from .step import TrainingStep
 
@@ -35,6 +37,7 @@ class TrainingSession:
     """Trains a model in place. With a `batch_size` the data is regrouped to it; without, each item is a batch.
 
     `seed` sets the dropout masks, `input_shape` is one sample's, and `labels` names the classes in an archive.
+    If the optimizer has a communicator, every rank is given the same data and trains on its share of each batch.
     """
 
     def __init__(
@@ -67,7 +70,8 @@ class TrainingSession:
         self.state = State.READY
         self.error: str | None = None
         self.user_data: Any = None
-        self._train = TrainingStep(model, loss, optimizer, record=check_flag(record, "record"))
+        make_step = TrainingStep if optimizer.communicator is None else ParallelStep
+        self._train = make_step(model, loss, optimizer, record=check_flag(record, "record"))
         self._is_shape_given = input_shape is not None
         self._is_closed = self._is_running = self._should_stop = False
         #: Held for a step, a save or a load, and to begin a run.
@@ -85,6 +89,11 @@ class TrainingSession:
     def input_size(self) -> int | None:
         """The values in one sample, where that is known."""
         return sizes.input_size(self.model) if self.input_shape is None else math.prod(self.input_shape)
+
+    @property
+    def rank(self) -> int:
+        """This process's number among the optimizer's ranks, or 0 without any. Only rank 0 should print and write."""
+        return 0 if self.optimizer.communicator is None else int(self.optimizer.communicator.rank)
 
     @property
     def ready(self) -> bool:
@@ -225,7 +234,9 @@ class TrainingSession:
                     finally:
                         feed.release()
                     self._check_loss()
+                    self._train.end()
                 except BaseException as error:
+                    self._train.fail(error)
                     self._abort(error, callbacks, interrupts)
                     raise
                 self._report_end(state, callbacks, interrupts)
@@ -234,11 +245,11 @@ class TrainingSession:
 
     def _loop(self, feed: Feed, callbacks: list[Callback], interrupts: Interrupts) -> State:
         self._check_loss()
-        reseed(self.model, self.seed, self.step)
+        self._train.begin(self.seed, self.step)
         is_late = self._train.device.info.memory != "host"
         if not feed.has_more():
             raise ValueError("data: got no samples, expected at least one; an iterator can be used only once")
-        while not self._should_stop:
+        while not self._train.should_stop(self._should_stop):
             x, y = feed.take()
             # On a GPU the loss is read only now, so that its step ran during the fetch and the callbacks.
             self._check_loss()
@@ -353,7 +364,7 @@ class TrainingSession:
 
         with self._lock:
             self._check_ready("load")
-            with files.opened(file) as contents:
+            with self.optimizer._loading(), files.opened(file) as contents:
                 self._restore(contents)
         return self.metadata
 
@@ -370,14 +381,25 @@ class TrainingSession:
                 self.labels = facts.labels
 
     @classmethod
-    def open(cls, file: File, batch_size: int | None = None, *, device: str | Device | None = None) -> TrainingSession:
+    def open(
+        cls,
+        file: File,
+        batch_size: int | None = None,
+        *,
+        device: str | Device | None = None,
+        communicator: Communicator | None = None,
+        shard_state: bool = False,
+    ) -> TrainingSession:
         """The session that an archive holds. Without a `batch_size` it has the one that was saved."""
         from ..formats import files
         from . import archive
 
         batch_size, target = _check_batch_size(batch_size), get_device(device)
-        with files.opened(file) as contents:
-            facts, parts = archive.facts_of(contents), archive.build(contents, target)
+        check_parallel(communicator, shard_state)
+        parallel = {"communicator": communicator, "shard_state": shard_state}
+        together = nullcontext() if communicator is None else communicator._ranks.together("loading")
+        with together, files.opened(file) as contents:
+            facts, parts = archive.facts_of(contents), archive.build(contents, target, parallel)
             assert facts is not None
             with archive.refusing():
                 size = batch_size or facts.batch_size

@@ -18,7 +18,7 @@ from ..kernels.layout import Layout
 from ..kernels.map import Operands
 from ..matrix.matrix import Matrix, Parameter, wrap
 from ..matrix.values import host_values
-from ..nn.layer import Layer
+from ..nn.layer import Layer, reseed
 from ..nn.losses import Loss, NLLLoss
 from ..nn.options import current_options, edition
 from ..optim.optimizer import Optimizer
@@ -63,13 +63,30 @@ class TrainingStep:
         self._last: tuple[Any, _Shape] | None = None
         self._copies: dict[DType, Call] = {}
 
+    def begin(self, seed: int, step: int) -> None:
+        """A run starts, after so many steps."""
+        reseed(self._model, seed, step)
+
+    def should_stop(self, wish: bool) -> bool:
+        """Asked before each step."""
+        return wish
+
+    def end(self) -> None:
+        """A run has ended well."""
+
+    def fail(self, error: BaseException) -> None:
+        """A run has ended with an error."""
+
     def __call__(self, x: Any, y: Any) -> tuple[Matrix, StepResult]:
         """Train on one batch. The loss is a Matrix of its own, so that only reading it waits."""
-        x, y = _as_batch(x, "the batch's inputs"), _as_batch(y, "the batch's targets")
+        x, y = as_batch(x, "the batch's inputs"), as_batch(y, "the batch's targets")
+        return self._fill_gradients(x, y), self._optimizer.step()
+
+    def _fill_gradients(self, x: Matrix | Array, y: Matrix | Array, first_row: int = 0) -> Matrix:
         # Layers' options are part of the recorded commands, so a change to one calls for a new recording.
-        seen = x.shape, y.shape, y.dtype, edition()
+        seen = x.shape, y.shape, y.dtype, first_row, edition()
         if self._last is None or self._last[0] != seen:
-            key = x.shape, y.shape, y.dtype in FLOATS, *map(current_options, [*self._layers, self._loss])
+            key = x.shape, y.shape, y.dtype in FLOATS, first_row, *map(current_options, [*self._layers, self._loss])
             self._last = seen, self._shape_for(key, x, y)
         shape = self._last[1]
         if shape.classes is not None and isinstance(y, np.ndarray):
@@ -86,7 +103,7 @@ class TrainingStep:
             loss = self._own_copy(shape.loss)
             for parameter, gradient in shape.gradients:
                 parameter._grad = gradient
-        return loss, self._optimizer.step()
+        return loss
 
     def _shape_for(self, key: Any, x: Any, y: Any) -> _Shape:
         shape = self._shapes.pop(key, None)
@@ -137,7 +154,7 @@ class TrainingStep:
         self._last = None
 
 
-def _as_batch(data: Any, argument: str) -> Matrix | Array:
+def as_batch(data: Any, argument: str) -> Matrix | Array:
     if is_device_array(data):
         view = view_of(data, argument)
         as_dtype(view.layout.dtype, argument=argument)

@@ -18,7 +18,7 @@ SVG = "{http://www.w3.org/2000/svg}"
 def report(callback, values):
     """Tell a callback of a run with these losses, and give the step at which it asked to stop."""
     stops = []
-    fake = SimpleNamespace(_checked=(None, 0.0), stop=lambda: stops.append(step))
+    fake = SimpleNamespace(rank=0, _checked=(None, 0.0), stop=lambda: stops.append(step))
     for step, value in enumerate(values, 1):
         callback(fake, State.COMPLETED if step == len(values) else State.STEP_COMPLETED, np.array(value, float), step)
     return next(iter(stops), None)

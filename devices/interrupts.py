@@ -1,4 +1,4 @@
-"""Ctrl-C during a run waits for a step boundary."""
+"""Ctrl-C that waits until the work in hand is whole."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ AT_ONCE, WHEN_REPEATED, NEVER = 1, 2, 1 << 62
 
 
 class Interrupts:
-    """The handler is set once for a run, since setting it at each step would cost more than the rest of the loop."""
+    """Ctrl-C takes effect at the end of the block. A long one, such as a run, can lower its `patience` in places."""
 
     def __init__(self) -> None:
         self.patience = NEVER

@@ -1,0 +1,197 @@
+"""Steps that several ranks take together, on the mean of their gradients weighted by their samples."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ..devices.foreign import is_instance, mark_written
+from ..devices.interrupts import Interrupts
+from ..devices.protocol import Device
+from ..devices.view import View, allocate_arena, as_host_array, download
+from ..kernels.dtypes import DType, arithmetic
+from ..kernels.layout import Layout
+from ..kernels.rules import Rule
+from ..matrix.matrix import Matrix, wrap
+from .packing import Located, Locator, Packer, Run, aligned
+from .plan import Conditions
+from .ranks import MESSAGE, Ranks
+from .result import StepResult
+from .stepper import Stepper
+from .tracked import Tracked, as_reals
+
+#: Steps between comparisons of the ranks' weights, which takes about as long as a few steps.
+_CHECK_EVERY = 1024
+_STEP = "an optimizer's step"
+
+
+def _text(value: object) -> str:
+    """The same in every process, which `repr` is not for most objects."""
+    return json.dumps(value, default=lambda other: type(other).__name__)
+
+
+def _checksum(view: View) -> int:
+    values = as_host_array(view) if view.device.info.memory == "host" else download(view)
+    return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+
+
+class ParallelStepper(Stepper):
+    """Every rank keeps all state, and takes the whole step on gradients that are summed in an arena."""
+
+    def __init__(self, rule: type[Rule], ranks: Ranks) -> None:
+        super().__init__(rule)
+        self.ranks = ranks
+        #: What the step reads for each parameter, once the ranks have summed it.
+        self._sums: list[Matrix] = []
+        self._buckets: list[tuple[Packer, View]] = []
+        self._unchecked = 0
+        self._groups: list[Any] = []
+        self._options: tuple[list[dict[str, Any]], int] = [], 0
+        self._presence: tuple[object, bytes, int] = None, b"", 0
+
+    def add(self, added: Sequence[Tracked], now: Conditions) -> None:
+        self._check_new(added)
+        banks: dict[tuple[Device, DType], list[int]] = {}
+        for position, parameter in enumerate(added):
+            self.ranks.check_device(parameter.view.device)
+            banks.setdefault((parameter.view.device, parameter.view.layout.dtype), []).append(position)
+        self.ranks.agree(
+            "making an optimizer", self._facts_of(added, list(banks.values())) | self._settings(added, now)
+        )
+        self._enrol(added, list(banks.values()), now)
+        self._locate, self._unchecked = Locator(self.parameters), 0
+        self._groups = list({id(parameter.group): parameter.group for parameter in self.parameters}.values())
+        self.ranks.broadcast([as_reals(parameter.original) for parameter in added])
+        mark_written([p.array for p in added if is_instance(p.array, "torch", "Tensor")])
+
+    def _facts_of(self, added: Sequence[Tracked], banks: Sequence[Sequence[int]]) -> dict[str, str]:
+        facts = {
+            f"parameter {number}": f"{p.name!r} as {p.original.layout.dtype} {p.original.layout.shape}"
+            for number, p in enumerate(added, len(self.parameters))
+        }
+        infos = [added[bank[0]].view.device.info for bank in banks]
+        return facts | {
+            "the optimizer": self.rule.__name__,
+            "shard_state": str(type(self) is not ParallelStepper),
+            "which parameters share a device": _text(banks),
+            # Devices that are not exact give the same bits only if they are of one kind.
+            "the device": ", ".join("an exact one" if info.exact else info.description for info in infos),
+        }
+
+    def _settings(self, parameters: Sequence[Tracked], now: Conditions) -> dict[str, str]:
+        facts = {"the steps taken": self.steps, "seed": now.seed, **now.limits._asdict()}
+        facts["the schedule's factor"] = now.rate_factor
+        for group in {id(parameter.group): parameter.group for parameter in parameters}.values():
+            facts |= {f"{name} in the group of {group.names[0]!r}": value for name, value in group.items()}
+            facts[f"the size of the group of {group.names[0]!r}"] = len(group.names)
+        return {name: _text(value) for name, value in facts.items()}
+
+    def _enrol(self, added: Sequence[Tracked], banks: Sequence[Sequence[int]], now: Conditions) -> None:
+        """`banks` are the positions in `added` of the parameters with one device and dtype."""
+        sums: dict[int, Matrix] = {}
+        buckets = []
+        for members in (members for bank in banks for members in _in_buckets(added, bank)):
+            first = added[members[0]].view
+            real, total = arithmetic(first.layout.dtype), sum(aligned(added[at].view.layout.size) for at in members)
+            (arena,), offset, runs = allocate_arena(first.device, [Layout.dense(real, (total,))]), 0, []
+            for at in members:
+                (dtype, shape, _), size = added[at].original.layout, added[at].view.layout.size
+                sums[at] = wrap(arena.reshaped(Layout.dense(dtype if dtype.kind == "c" else real, shape), offset))
+                runs.append(Run(len(self.parameters) + at, 0, arena.reshaped(Layout.dense(real, (size,)), offset)))
+                offset += aligned(size) * real.itemsize
+            buckets.append((Packer(runs), arena))
+        self._keep(added, now)
+        self._sums += [sums[at] for at in range(len(added))]
+        self._buckets += buckets
+
+    def step(self, gradients: list[Any], now: Conditions, samples: int | None = None) -> StepResult:
+        self._look()
+        located = self._locate([None] * len(gradients) if samples == 0 else gradients)
+        # The others cannot finish the step without this rank.
+        with Interrupts():
+            weight, is_present = self._meet(located, now, samples)
+            self._reduce(located, (1 / now.grad_scale, weight))
+            sums: list[Any] = self._sums
+            if not all(is_present):
+                sums = [total if flag else None for total, flag in zip(sums, is_present)]
+            return self._take(sums, Conditions(now.seed, now.limits, 1.0, now.rate_factor))
+
+    def _reduce(self, gradients: Located, factors: tuple[float, float]) -> None:
+        for pack, arena in self._buckets:
+            pack(gradients, factors)
+            self.ranks.sum(arena)
+
+    def _meet(self, gradients: Located, now: Conditions, samples: int | None) -> tuple[float, bytes]:
+        """This rank's weight, and for each parameter whether any rank has its gradient."""
+        if self._presence[0] is not gradients.dtypes:
+            flags = bytes(dtype is not None for dtype in gradients.dtypes)
+            self._presence = gradients.dtypes, flags, -1 if all(flags) else zlib.crc32(flags)
+        if self._options[0] != (options := [group._options for group in self._groups]):
+            self._options = options, zlib.crc32(_text(options).encode())
+        # Numbers hash equally in every process.
+        limit, may_skip = now.limits
+        settings = hash((self._options[1], self.steps, now.seed, limit or 0, may_skip, now.rate_factor)) % 2**48
+        rows = self.ranks.meet(_STEP, -1 if samples is None else samples, settings, self._presence[2], self._unchecked)
+        counts, all_settings, presences, unchecked = list(zip(*rows))[:4]
+        if len(set(all_settings)) > 1:
+            self.ranks.agree(_STEP, self._settings(self.parameters, now))
+        if min(counts) < 0 <= max(counts):
+            self.ranks.agree(_STEP, {"samples": "None" if samples is None else "a number"})
+        if not any(counts):
+            raise ValueError("samples: got 0 on every rank, expected at least one sample among them")
+        if not min(unchecked):
+            self._compare_values()
+        self._unchecked = (int(min(unchecked)) + 1) % _CHECK_EVERY
+        is_present = self._presence[1]
+        if len(set(presences)) > 1:
+            own = np.frombuffer(is_present, np.uint8)
+            table = self.ranks.join(own, [own.size] * self.ranks.size, for_all=True)
+            is_present = table.reshape(self.ranks.size, -1).any(axis=0).tobytes()
+        return counts[self.ranks.rank] / sum(counts), is_present
+
+    def _replicas(self, parameter: Tracked) -> dict[str, View]:
+        """What must hold the same bits on all ranks."""
+        return {"values": as_reals(parameter.original), **parameter.state}
+
+    def _compare_values(self) -> None:
+        """A write or a load on only some ranks would otherwise go unnoticed."""
+        facts = {
+            f"the {name} of {parameter.label}": f"the checksum {_checksum(view):08x}"
+            for parameter in self.parameters
+            for name, view in self._replicas(parameter).items()
+        }
+        self.ranks.agree(_STEP, facts)
+
+    def set_steps(self, count: int) -> None:
+        super().set_steps(count)
+        self._unchecked = 0
+
+    @contextmanager
+    def saving(self) -> Iterator[bool]:
+        yield self.ranks.rank == 0
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        # Rank 0 comes only once it has written what the others are about to read.
+        with self.ranks.together("loading"):
+            yield
+        self._unchecked = 0
+
+
+def _in_buckets(parameters: Sequence[Tracked], positions: Sequence[int]) -> Iterator[list[int]]:
+    """Runs that fit one message, and so one buffer on any device. A larger tensor stands alone."""
+    members: list[int] = []
+    total = 0
+    for at in positions:
+        size = aligned(parameters[at].view.layout.size)
+        if members and total + size > MESSAGE:
+            yield members
+            members, total = [], 0
+        members.append(at)
+        total += size
+    yield members

@@ -1,0 +1,48 @@
+"""What an optimizer needs of the processes that it trains with. `tercet.train.Communicator` supplies it over MPI."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from ..devices.protocol import Device
+from ..devices.view import View
+from ..kernels.dtypes import Array
+
+#: The most values in one message: far below MPI's 2**31, and small enough that staging one takes little memory.
+MESSAGE = 1 << 23
+
+
+class Ranks(Protocol):
+    """Every rank makes the same calls in the same order. Views are flat and dense unless a method says otherwise."""
+
+    rank: int
+    size: int
+
+    def meet(self, purpose: str, *numbers: float) -> Sequence[Sequence[float]]:
+        """Up to five numbers from each rank. It raises, instead of hanging, if a rank has come for anything else."""
+
+    def agree(self, purpose: str, facts: Mapping[str, str]) -> None:
+        """Raise `ValueError` on all ranks, naming the first fact that differs between two of them."""
+
+    def together(self, purpose: str) -> AbstractContextManager[None]:
+        """A block that all ranks enter and leave together. If it raises on one, it raises on all."""
+
+    def check_device(self, device: Device) -> None:
+        """Raise unless this device's memory can be sent."""
+
+    def sum(self, values: View) -> None:
+        """Replace the values by their sums over the ranks."""
+
+    def sum_own_row(self, rows: View) -> None:
+        """Of `size` equal rows, replace the first by the sum over the ranks of row number `rank`."""
+
+    def gather_rows(self, rows: View) -> None:
+        """Of `size` equal rows, fill each from the rank with its number."""
+
+    def broadcast(self, views: Sequence[View]) -> None:
+        """Copy rank 0's values to the others. The views may have any layouts."""
+
+    def join(self, piece: Array, counts: Sequence[int], *, for_all: bool) -> Array:
+        """The ranks' pieces, which have these sizes, one after another: on all ranks, or else only on rank 0."""

@@ -1,0 +1,277 @@
+"""Sharded state: each rank steps, and keeps state for, one stretch of the parameters' values.
+
+Parameters of one device and dtype are laid end to end, and cut into a stretch for each rank. A message has a row for
+each rank, with the next values of its stretch. So every message is balanced, and only one is in memory at a time.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..devices.foreign import view_of
+from ..devices.protocol import Command, Device
+from ..devices.view import View, allocate, allocate_arena, copy, download, upload
+from ..kernels.dtypes import Array, DType, arithmetic
+from ..kernels.layout import Layout, Shape
+from ..kernels.rules import Rule
+from ..kernels.trace import BLOCK
+from ..matrix.matrix import Matrix, wrap
+from .packing import ALIGNMENT, Located, Packer, Run, aligned, bind_copies, run_of
+from .parallel import ParallelStepper
+from .plan import Conditions
+from .ranks import MESSAGE, Ranks
+from .result import StepResult
+from .tracked import SCALES, Tracked, as_reals
+
+_SAVING = "saving sharded state"
+
+
+class Stretches:
+    """Tensors end to end, cut among ranks. No cut splits a block, so that rounding and scales do not depend on them."""
+
+    def __init__(self, sizes: Sequence[int], ranks: int) -> None:
+        self.sizes = sizes
+        *self.starts, total = accumulate(map(aligned, sizes), initial=0)
+        self.cuts = [self._snapped(total * rank // ranks) for rank in range(ranks)] + [total]
+        self.longest = max(end - start for start, end in pairwise(self.cuts))
+
+    def _snapped(self, place: int) -> int:
+        return place - (place - self.starts[bisect_right(self.starts, place) - 1]) % BLOCK
+
+    def span(self, tensor: int, rank: int) -> tuple[int, int]:
+        """The indices in a tensor at which a rank's part starts and ends."""
+        start, end = (min(max(cut - self.starts[tensor], 0), self.sizes[tensor]) for cut in self.cuts[rank : rank + 2])
+        return start, end
+
+    def pieces(self, rank: int, skipped: int, width: int) -> Iterator[tuple[int, int, int, int]]:
+        """Within `width` places of a rank's stretch: each tensor, its first index there, their count, and the place."""
+        low = self.cuts[rank] + skipped
+        high = min(low + width, self.cuts[rank + 1])
+        for tensor in range(bisect_right(self.starts, low) - 1, bisect_right(self.starts, high)):
+            origin = self.starts[tensor]
+            start, end = max(low, origin), min(high, origin + self.sizes[tensor])
+            if start < end:
+                yield tensor, start - origin, end - start, start - low
+
+
+class Shard(Tracked):
+    """A parameter of which the kernels see only this rank's values, flat and perhaps none."""
+
+    __slots__ = ("rank", "span_of")
+
+    def __init__(self, whole: Tracked, span_of: Callable[[int], tuple[int, int]], rank: int) -> None:
+        self.span_of, self.rank = span_of, rank
+        super().__init__(whole.name, whole.array, whole.group, whole.view.device)
+        self.first_block = span_of(rank)[0] // BLOCK
+
+    def look(self, near: Device | None = None) -> tuple[View, View]:
+        original, view = super().look(near)
+        if not view.layout.is_dense:
+            # A run of indices is no strided view of it, so a dense stand-in is stepped.
+            view = allocate(view.device, Layout.dense(view.layout.dtype, view.layout.shape))
+        start, end = self.span_of(self.rank)
+        return original, run_of(view, start, end - start)
+
+    @property
+    def whole(self) -> View:
+        """All values, dense: the parameter's own, or its stand-in."""
+        dtype, shape, _ = as_reals(self.original).layout
+        return self.view.reshaped(Layout.dense(dtype, shape), -self.span_of(self.rank)[0] * dtype.itemsize)
+
+    def check_gradient(self, gradient: View) -> None:
+        """The ranks' gradients were checked before they were summed."""
+
+    def state_span(self, name: str, rank: int) -> tuple[int, int]:
+        start, end = self.span_of(rank)
+        return (-(-start // BLOCK), -(-end // BLOCK)) if name.endswith(SCALES) else (start, end)
+
+    def saved_shape(self, name: str, layout: Layout) -> Shape:
+        whole = self.whole.layout
+        return (-(-whole.size // BLOCK),) if name.endswith(SCALES) else whole.shape
+
+    def fill_state(self, name: str, source: Any) -> None:
+        (start, end), target, done = self.state_span(name, self.rank), self.state[name], 0
+        if start == end:
+            return
+        if hasattr(source, "pieces"):
+            pieces = source.pieces()
+        else:
+            pieces = [np.ravel(source if isinstance(source, np.ndarray) else download(view_of(source, name)))]
+        for piece in pieces:
+            own = piece[max(start - done, 0) : max(end - done, 0)]
+            upload(run_of(target, max(done - start, 0), own.size), own)
+            done += piece.size
+
+
+@dataclass(frozen=True)
+class Scattered:
+    """State that lies on all ranks, for the one that writes it to a file."""
+
+    dtype: DType
+    shape: Shape
+    #: Gives the values from a flat index on, up to another.
+    read_run: Callable[[int, int], Array]
+
+
+class _Message(NamedTuple):
+    pack: Packer
+    gradients: View
+    #: Copies this rank's sums out of the message.
+    unpack: list[Command]
+    #: The same memory, as the weights' dtype.
+    weights: View
+    #: The places in `weights` of this rank's values, and of the others'.
+    own: list[Run]
+    others: list[Run]
+
+
+class ShardedStepper(ParallelStepper):
+    """Reduce-scatter, a fused step on this rank's stretch, and all-gather."""
+
+    parameters: list[Shard]  # type: ignore[assignment]
+
+    def __init__(self, rule: type[Rule], ranks: Ranks) -> None:
+        super().__init__(rule, ranks)
+        self._messages: list[_Message] = []
+        self._gathers: list[tuple[list[Command], View, list[Command]]] = []
+        self._stand_ins: list[tuple[View, View]] = []
+        self._is_saving = False
+
+    def _enrol(self, added: Sequence[Tracked], banks: Sequence[Sequence[int]], now: Conditions) -> None:
+        shards: dict[int, Shard] = {}
+        sums: dict[int, Matrix] = {}
+        messages: list[_Message] = []
+        for bank in banks:
+            stretches = Stretches([added[at].view.layout.size for at in bank], self.ranks.size)
+            own = [Shard(added[at], partial(stretches.span, n), self.ranks.rank) for n, at in enumerate(bank)]
+            real = arithmetic(own[0].view.layout.dtype)
+            views = allocate_arena(own[0].view.device, [shard.view.layout._replace(dtype=real) for shard in own])
+            messages += self._messages_for(stretches, [len(self.parameters) + at for at in bank], own[0].view, views)
+            shards |= zip(bank, own)
+            sums |= zip(bank, map(wrap, views))
+        self._keep([shards[at] for at in range(len(added))], now)
+        self._sums += [sums[at] for at in range(len(added))]
+        self._messages += messages
+
+    def _messages_for(
+        self, stretches: Stretches, positions: Sequence[int], weight: View, sums: Sequence[View]
+    ) -> Iterator[_Message]:
+        rank, size, dtype = self.ranks.rank, self.ranks.size, weight.layout.dtype
+        widest = max(min(stretches.longest, MESSAGE // size // ALIGNMENT * ALIGNMENT), ALIGNMENT)
+        (memory,) = allocate_arena(weight.device, [Layout.dense(arithmetic(dtype), (size * widest,))])
+        for skipped in range(0, stretches.longest, widest):
+            width = min(widest, stretches.longest - skipped)
+            own: list[Run] = []
+            others: list[Run] = []
+            runs, unpacked = [], []
+            for row in range(size):
+                for tensor, start, count, place in stretches.pieces(row, skipped, width):
+                    at, position = row * width + place, positions[tensor]
+                    runs.append(Run(position, start, run_of(memory, at, count)))
+                    (own if row == rank else others).append(Run(position, start, run_of(memory, at, count, dtype)))
+                    if row == rank:
+                        target = run_of(sums[tensor], start - stretches.span(tensor, rank)[0], count)
+                        unpacked.append((target, run_of(memory, place, count)))
+            gradients, weights = run_of(memory, 0, size * width), run_of(memory, 0, size * width, dtype)
+            yield _Message(Packer(runs), gradients, bind_copies(unpacked), weights, own, others)
+
+    def _watch(self) -> None:
+        super()._watch()
+        self._moved()
+
+    def _moved(self) -> None:
+        wholes = [shard.whole for shard in self.parameters]
+
+        def pairs(runs: Sequence[Run]) -> list[tuple[View, View]]:
+            return [(place, run_of(wholes[at], start, place.layout.size)) for at, start, place in runs]
+
+        self._gathers = [
+            (bind_copies(pairs(m.own)), m.weights, bind_copies([pair[::-1] for pair in pairs(m.others)]))
+            for m in self._messages
+        ]
+        originals = [as_reals(shard.original) for shard in self.parameters]
+        self._stand_ins = [pair for pair in zip(wholes, originals) if not pair[1].layout.is_dense]
+
+    def _reduce(self, gradients: Located, factors: tuple[float, float]) -> None:
+        for message in self._messages:
+            message.pack(gradients, factors)
+            self.ranks.sum_own_row(message.gradients)
+            for command in message.unpack:
+                command()
+
+    def _take(self, gradients: list[Any], now: Conditions) -> StepResult:
+        for stand_in, original in self._stand_ins:
+            copy(stand_in, original)
+        result = super()._take(gradients, now)
+        for pack, weights, unpack in self._gathers:
+            for command in pack:
+                command()
+            self.ranks.gather_rows(weights)
+            for command in unpack:
+                command()
+        for stand_in, original in self._stand_ins:
+            copy(original, stand_in)
+        return result
+
+    def _join_squares(self, partials: View) -> None:
+        squares = download(partials)
+        with np.errstate(all="ignore"):
+            rows = self.ranks.meet("a gradient norm", *squares.sum(axis=1, dtype=np.float64))
+            squares[...] = 0
+            squares[:, 0] = np.cumsum(rows, axis=0)[-1, :3]
+        upload(partials, squares)
+
+    def _replicas(self, parameter: Tracked) -> dict[str, View]:
+        return {"values": as_reals(parameter.original)}
+
+    def _read(self, position: int, name: str, start: int, end: int, *, for_all: bool) -> Array:
+        shard = self.parameters[position]
+        spans = [shard.state_span(name, rank) for rank in range(self.ranks.size)]
+        counts = [max(min(high, end) - max(low, start), 0) for low, high in spans]
+        count, skipped = counts[shard.rank], max(start - spans[shard.rank][0], 0)
+        return self.ranks.join(download(run_of(shard.state[name], skipped, count)), counts, for_all=for_all)
+
+    def _fetch(self, position: int, name: str, start: int, end: int) -> Array:
+        self.ranks.meet(_SAVING, position, sorted(self.parameters[position].state).index(name), start, end)
+        return self._read(position, name, start, end, for_all=False)
+
+    def arrays(self, copy: bool) -> list[dict[str, Any]]:
+        if not self._is_saving:
+            self.ranks.meet("gathering the state")
+        found: list[dict[str, Any]] = [{} for _ in self.parameters]
+        for position, shard in enumerate(self.parameters):
+            for name, view in shard.state.items():
+                dtype, shape = view.layout.dtype, shard.saved_shape(name, view.layout)
+                if self._is_saving:
+                    found[position][name] = Scattered(dtype, shape, partial(self._fetch, position, name))
+                    continue
+                found[position][name] = np.empty(shape, dtype)
+                flat = found[position][name].reshape(-1)
+                for start in range(0, flat.size, MESSAGE):
+                    flat[start : start + MESSAGE] = self._read(position, name, start, start + MESSAGE, for_all=True)
+        return found
+
+    @contextmanager
+    def saving(self) -> Iterator[bool]:
+        """Rank 0 asks for a piece at a time and the others answer, so that none ever holds the whole state."""
+        with self.ranks.together(_SAVING):
+            if self.ranks.rank == 0:
+                self._is_saving = True
+                try:
+                    yield True
+                finally:
+                    self._is_saving = False
+                self.ranks.meet(_SAVING, -1)
+                return
+            while (request := list(map(int, self.ranks.meet(_SAVING)[0])))[0] >= 0:
+                position, number, start, end = request[:4]
+                self._read(position, sorted(self.parameters[position].state)[number], start, end, for_all=False)
+            yield False

@@ -1,0 +1,251 @@
+"""How ranks find out that they no longer do the same thing, and how a job ends without a hang.
+
+Before any data moves, the ranks exchange a small note with what each has come for. So an exception, an early exit or
+a call on only some ranks is seen by all, and raised as an error.
+"""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import math
+import os
+import struct
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from types import TracebackType
+from typing import Any, NoReturn
+
+_NOTE = struct.Struct("24s5d")
+_FAILED, _CRASHED, _EXITED = (word.ljust(24, b"\0") for word in (b"a failure", b"an uncaught error", b"its exit"))
+#: How long a rank that has failed waits to tell the others, before it aborts the job.
+_PATIENCE_SECONDS = 3.0
+#: A wait spins this long, and then sleeps, so that a rank that works alone has the cores.
+_SPIN_SECONDS, _NAP_SECONDS = 0.02, 0.001
+_MESSAGE_BYTES = 2000
+
+# With more ranks than cores, the one that is awaited may need this core.
+_yield = getattr(os, "sched_yield", lambda: None)
+_open: list[Meetings] = []
+
+
+class RankError(RuntimeError):
+    """Another rank has failed or ended, or is doing something else."""
+
+
+def _known_to_all(error: BaseException) -> BaseException:
+    vars(error)["_is_known_to_all_ranks"] = True
+    return error
+
+
+def _is_known_to_all(error: BaseException | None) -> bool:
+    return error is not None and ("_is_known_to_all_ranks" in vars(error) or _is_known_to_all(error.__context__))
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _wait(is_done: Callable[[], bool], seconds: float = math.inf) -> bool:
+    start = time.monotonic()
+    while not is_done():
+        if (waited := time.monotonic() - start) > seconds:
+            return False
+        if waited > _SPIN_SECONDS:
+            time.sleep(_NAP_SECONDS)
+        else:
+            _yield()
+    return True
+
+
+class Meetings:
+    def __init__(self, mpi: Any, comm: Any) -> None:
+        # Its own, so that a note can never be taken for data or for a message of the user's.
+        self._comm = comm.Dup()
+        self._mpi, self._process = mpi, os.getpid()
+        self.rank: int = comm.rank
+        self.size: int = comm.size
+        self._notes = bytearray(_NOTE.size * self.size)
+        self._request: Any = None
+        if not _open:
+            _watch_for_the_end()
+        _open.append(self)
+
+    def _post(self, purpose: bytes, numbers: Sequence[float]) -> None:
+        self._sent = _NOTE.pack(purpose, *numbers, *(0,) * (5 - len(numbers)))
+        self._request = self._comm.Iallgather(self._sent, self._notes)
+
+    def _is_answered(self) -> bool:
+        if self._request is not None and self._request.Test():
+            self._request = None
+        return self._request is None
+
+    def _rows(self) -> list[tuple[Any, ...]]:
+        return list(_NOTE.iter_unpack(self._notes))
+
+    def _text_of(self, root: int, text: str) -> str:
+        data = text.encode(errors="backslashreplace") if self.rank == root else b""
+        length = bytearray(struct.pack("q", len(data)))
+        self._comm.Bcast(length, root)
+        received = bytearray(data) if self.rank == root else bytearray(struct.unpack("q", length)[0])
+        self._comm.Bcast(received, root)
+        return received.decode()
+
+    def _failure_among(self, rows: Sequence[tuple[Any, ...]], own: str = "") -> BaseException | None:
+        """Every rank of a meeting calls this, since the first that failed sends its message."""
+        rank = next((rank for rank, row in enumerate(rows) if row[0] == _FAILED), None)
+        if rank is None:
+            return None
+        text = self._text_of(rank, own[:_MESSAGE_BYTES])
+        return KeyboardInterrupt() if rows[rank][1] else RankError(f"rank {rank} failed with {text}")
+
+    def meet(self, purpose: str, *numbers: float) -> Sequence[Sequence[float]]:
+        self._post(purpose.encode(), numbers)
+        try:
+            _wait(self._is_answered)
+        except BaseException:
+            self._leave_in_haste()
+            raise
+        rows = self._rows()
+        own = rows[self.rank][0]
+        for rank, row in enumerate(rows):
+            if row[0] != own:
+                other = row[0].rstrip(b"\0").decode()
+                raise _known_to_all(
+                    self._failure_among(rows)
+                    or RankError(
+                        f"rank {rank} has come to {other} while rank {self.rank} is at {purpose}; "
+                        f"all ranks must make the same calls, for the same number of steps"
+                    )
+                )
+        return [row[1:] for row in rows]
+
+    def _leave_in_haste(self) -> None:
+        """A signal's handler has raised during a wait. The others will go on to send data that nobody receives."""
+        _abort(self._mpi, lambda: print(f"tercet: rank {self.rank} was interrupted", file=sys.stderr), 130)
+
+    def agree(self, purpose: str, facts: Mapping[str, str]) -> None:
+        import json
+
+        text = json.dumps(facts)
+        digest = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest(), "little")
+        digests = [row[0] for row in self.meet(purpose, digest)]
+        rank = next((rank for rank, other in enumerate(digests) if other != digests[0]), None)
+        if rank is not None:
+            first, second = (json.loads(self._text_of(root, text)) for root in (0, rank))
+            name = next((name for name in first | second if first.get(name) != second.get(name)), None)
+            raise _known_to_all(
+                ValueError(
+                    f"the ranks disagree on {name or 'the order of their settings'}: rank 0 has "
+                    f"{first.get(name, 'none')}, and rank {rank} has {second.get(name, 'none')}"
+                )
+            )
+
+    def report(self, error: BaseException, seconds: float = _PATIENCE_SECONDS) -> None:
+        """Make the others' next meeting raise. If they do not come to one in time, the job is aborted."""
+        if _is_known_to_all(error):
+            return
+        self._post(_FAILED, [isinstance(error, KeyboardInterrupt)])
+        if not _wait(self._is_answered, seconds):
+            _abort(self._mpi, lambda: _show(type(error), error, error.__traceback__))
+        self._failure_among(self._rows(), _summary(error))
+        _known_to_all(error)
+
+    @contextmanager
+    def together(self, purpose: str) -> Iterator[None]:
+        self.meet(purpose)
+        try:
+            yield
+        except BaseException as error:
+            self.report(error, math.inf)
+            raise
+        self.meet(purpose)
+
+    def _has_ended_with_all(self, purpose: bytes, numbers: Sequence[float]) -> bool:
+        """To be called until it is true. Ranks that still work raise at their meeting, and so come here too."""
+        if self._request is None:
+            self._post(purpose, numbers)
+        if not self._is_answered():
+            return False
+        self._failure_among(rows := self._rows())
+        return all(row[0] in (_CRASHED, _EXITED) for row in rows)
+
+
+def _abort(mpi: Any, show: Callable[[], object], status: int = 1) -> NoReturn:
+    with suppress(Exception):
+        show()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    # The launcher drops output that it has not passed on yet.
+    time.sleep(0.2)
+    mpi.COMM_WORLD.Abort(status)
+    os._exit(status)
+
+
+def _end(purpose: bytes, numbers: Sequence[float], seconds: float) -> tuple[list[Meetings], bool]:
+    """The meetings that this process was part of, and whether all their ranks came to an end in time."""
+    own = [meetings for meetings in _open if meetings._process == os.getpid() and not meetings._mpi.Is_finalized()]
+    _open.clear()
+    left = list(own)
+
+    def is_done() -> bool:
+        left[:] = [meetings for meetings in left if not meetings._has_ended_with_all(purpose, numbers)]
+        return not left
+
+    return own, _wait(is_done, seconds)
+
+
+def end_job(error: BaseException, show: Callable[[], object]) -> None:
+    """For an error that ends this process. Each distinct one is shown once, and no rank is left waiting."""
+    fingerprint = isinstance(error, RankError), zlib.crc32(_summary(error).encode(errors="replace"))
+    own, is_orderly = _end(_CRASHED, fingerprint, _PATIENCE_SECONDS)
+    if not is_orderly:
+        _abort(own[0]._mpi, show)
+    errors = {rank: row[1:3] for rank, row in enumerate(own[0]._rows()) if row[0] == _CRASHED} if own else {}
+    # Errors that only follow from another are shown if there is nothing better.
+    causes = {rank: found for rank, found in errors.items() if not found[0]} or dict(list(errors.items())[:1])
+    if not own or own[0].rank == next((rank for rank, found in causes.items() if found == fingerprint), None):
+        show()
+        sys.stderr.flush()
+    if own:
+        # A launcher kills the others as soon as one has failed, perhaps before the message is out.
+        own[0]._comm.Barrier()
+
+
+def rank_of_process() -> int | None:
+    """None outside a job of several ranks."""
+    return _open[0].rank if _open and _open[0].size > 1 else None
+
+
+_usual_hook = sys.__excepthook__
+
+
+def _show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    _usual_hook(kind, error, trace)
+
+
+def _on_uncaught(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    rank = rank_of_process()
+
+    def show() -> None:
+        if rank is not None:
+            print(f"On rank {rank}:", file=sys.stderr)
+        _show(kind, error, trace)
+
+    end_job(error, show)
+
+
+def _on_exit() -> None:
+    own, _ = _end(_EXITED, (), math.inf)
+    if own and any(row[0] == _CRASHED for row in own[0]._rows()):
+        own[0]._comm.Barrier()
+
+
+def _watch_for_the_end() -> None:
+    global _usual_hook
+    if sys.excepthook is not _on_uncaught:
+        _usual_hook, sys.excepthook = sys.excepthook, _on_uncaught
+        atexit.register(_on_exit)

@@ -1,0 +1,69 @@
+"""A training step that ranks share: each is given the global batch, and works on its own rows of it."""
+
+from __future__ import annotations
+
+from functools import reduce
+from operator import add
+from typing import Any
+
+from ..kernels.dtypes import arithmetic
+from ..matrix.matrix import Matrix, Parameter
+from ..nn.description import options_of
+from ..nn.layer import Layer
+from ..nn.losses import Loss
+from ..optim.optimizer import Optimizer
+from ..optim.result import StepResult
+from .mpi import Communicator
+from .step import TrainingStep, as_batch
+
+
+def _facts_of(model: Layer, loss: Loss) -> dict[str, str]:
+    parts: dict[str, object] = {f"layer {name!r}" if name else "the model": x for name, x in model.layers().items()}
+    facts = {
+        name: f"{type(x).__name__} {options_of(x) or ''}".strip() for name, x in (parts | {"the loss": loss}).items()
+    }
+    return facts | {repr(name): f"{array.dtype} {array.shape}" for name, array in model.state_dict().items()}
+
+
+class ParallelStep(TrainingStep):
+    def __init__(self, model: Layer, loss: Loss, optimizer: Optimizer, *, record: bool = True) -> None:
+        super().__init__(model, loss, optimizer, record=record)
+        self._communicator: Communicator = optimizer.communicator
+        self._ranks = self._communicator._ranks
+        self._ranks.agree("making a session", _facts_of(model, loss))
+        self._ranks.broadcast([array._view for array in model.state_dict().values()])
+        self._count, self._rows = 0, slice(0, 0)
+        self._keepers = [layer for layer in self._layers if layer.buffers]
+
+    def begin(self, seed: int, step: int) -> None:
+        facts = {"the session's seed": str(seed), "the session's step": str(step)}
+        self._ranks.agree("the start of a run", _facts_of(self._model, self._loss) | facts)
+        self._ranks.broadcast([array._view for array in self._model.state_dict().values()])
+        super().begin(seed, step)
+        self._count = 0
+
+    def should_stop(self, wish: bool) -> bool:
+        return any(row[0] for row in self._ranks.meet("a training step", wish))
+
+    def end(self) -> None:
+        self._ranks.meet("the end of its data")
+
+    def fail(self, error: BaseException) -> None:
+        self._ranks.report(error)
+
+    def __call__(self, x: Any, y: Any) -> tuple[Matrix, StepResult]:
+        x, y = as_batch(x, "the batch's inputs"), as_batch(y, "the batch's targets")
+        count = len(x)
+        if count != self._count or self._rows.start == self._rows.stop:
+            self._count, self._rows = count, self._communicator.share(count, self._model)
+        rows = self._rows
+        samples = rows.stop - rows.start
+        own = self._fill_gradients(x[rows], y[rows], rows.start).item() if samples else 0.0
+        counts, shares = list(zip(*self._ranks.meet("a batch's loss", count, own * (samples / count))))[:2]
+        if len(set(counts)) > 1:
+            self._ranks.agree("a batch's loss", {"the size of the global batch": str(count)})
+        result = self._optimizer.step(samples=samples)
+        if self._keepers:
+            arrays = (array for layer in self._keepers for _, array in layer._arrays())
+            self._ranks.broadcast([array._view for array in arrays if not isinstance(array, Parameter)])
+        return Matrix(reduce(add, shares), arithmetic(self.dtype), self.device), result
