@@ -31,7 +31,7 @@ from ..models import Array
 
 TORCH = "torch, fused, channels-last"
 BATCH, EXAMPLES = 64, 60_000
-_EPOCH = -(-EXAMPLES // BATCH)
+EPOCH = -(-EXAMPLES // BATCH)
 _RATES = {"sgd": 0.01, "adam": 1e-3}
 _STATM = Path("/proc/self/statm")
 
@@ -46,8 +46,8 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "mlp-sgd": Job("mlp", "sgd", 3, (_EPOCH, 200, 60)),
-    "mlp-adam": Job("mlp", "adam", 3, (_EPOCH, 200, 60)),
+    "mlp-sgd": Job("mlp", "sgd", 3, (EPOCH, 200, 60)),
+    "mlp-adam": Job("mlp", "adam", 3, (EPOCH, 200, 60)),
     "cnn-adam": Job("cnn", "adam", 1.3, (100, 100, 6)),
 }
 
@@ -66,7 +66,7 @@ def _is_quick(bench: Bench) -> bool:
 
 
 @cache
-def _data() -> tuple[Examples, str]:
+def data() -> tuple[Examples, str]:
     folder = os.environ.get("DATA_DIR") or "/usr/share/datasets/fashion-mnist"
     if os.path.isdir(folder):
         dataset = read_dataset(folder)
@@ -77,18 +77,18 @@ def _data() -> tuple[Examples, str]:
 
 
 def _resized(size: int) -> Examples:
-    x, y, divisor = _data()[0]
+    x, y, divisor = data()[0]
     rows = np.arange(size) % len(y)
     return Examples(x[rows], y[rows], divisor)
 
 
-def _session(bench: Bench, job: Job) -> tercet.TrainingSession:
+def session_for(bench: Bench, job: Job, **options: Any) -> tercet.TrainingSession:
     model, _ = recipes.MODELS[job.model]((1, 28, 28), 10, bench.device)
-    optimizer = recipes.OPTIMIZERS[job.optimizer](model.initialize(0).parameters(), lr=_RATES[job.optimizer])
+    optimizer = recipes.OPTIMIZERS[job.optimizer](model.initialize(0).parameters(), lr=_RATES[job.optimizer], **options)
     return tercet.TrainingSession(model, tercet.nn.NLLLoss(), optimizer)
 
 
-def _endless(examples: Examples) -> Iterator[tuple[Array, Array]]:
+def endless(examples: Examples) -> Iterator[tuple[Array, Array]]:
     batches = Batches(examples, BATCH, seed=0)
     return chain.from_iterable(batches.rest_of_epoch(epoch * len(batches)) for epoch in count())
 
@@ -97,13 +97,21 @@ def _endless(examples: Examples) -> Iterator[tuple[Array, Array]]:
 Peer = tuple[Contender, float]
 
 
-def _torch(bench: Bench, job: Job, weights: dict[str, Array], steps: int) -> Peer:
+def torch_peer(
+    bench: Bench,
+    job: Job,
+    weights: dict[str, Array],
+    steps: int,
+    wrap: Callable[[Any], Any] = lambda model: model,
+    share: slice = slice(None),
+) -> Peer:
+    """For several ranks, `wrap` makes the model a distributed one, and `share` is this rank's rows of a batch."""
     torch, is_cuda = peer("torch"), bench.backend == "cuda"
     if is_cuda and not torch.cuda.is_available():
         raise Missing(f"torch {torch.__version__} finds no GPU")
     torch.set_num_threads(tercet.get_num_threads())
     torch.backends.cudnn.benchmark = True
-    nn, device, examples = torch.nn, f"cuda:{bench.index}" if is_cuda else "cpu", _data()[0]
+    nn, device, examples = torch.nn, f"cuda:{bench.index}" if is_cuda else "cpu", data()[0]
     relu = partial(nn.ReLU, inplace=True)
     if job.model == "mlp":
         layers = [nn.Flatten(), nn.Linear(784, 64), relu(), nn.Dropout(), nn.Linear(64, 32), relu(), nn.Linear(32, 10)]
@@ -125,8 +133,10 @@ def _torch(bench: Bench, job: Job, weights: dict[str, Array], steps: int) -> Pee
 
     model.eval()
     first = loss_at(torch.arange(BATCH, device=device)).item()
-    model.train()
+    model = wrap(model.train())
     batches = chain.from_iterable(torch.randperm(len(y), device=device).split(BATCH) for _ in count())
+    if share != slice(None):
+        batches = chain(rows[share] for rows in batches if len(rows) == BATCH)
 
     def run() -> None:
         for rows in islice(batches, steps):
@@ -146,7 +156,7 @@ def _tinygrad(bench: Bench, job: Job, weights: dict[str, Array], steps: int, *, 
     def upload(array: Array) -> Any:
         return tinygrad.Tensor(array.copy(), device="CL").contiguous().realize()
 
-    w, examples = {name: upload(array) for name, array in weights.items()}, _data()[0]
+    w, examples = {name: upload(array) for name, array in weights.items()}, data()[0]
     make = {"sgd": optim.SGD, "adam": optim.Adam}[job.optimizer]
     optimizer = make(list(w.values()), _RATES[job.optimizer], fused=fused)
 
@@ -168,7 +178,7 @@ def _tinygrad(bench: Bench, job: Job, weights: dict[str, Array], steps: int, *, 
 
     first = loss_of(upload(examples.inputs(slice(BATCH))), upload(examples.y[:BATCH].astype(np.int32))).item()
     # Its recording takes one shape only, so it is spared the short last batch.
-    jitted, batches = tinygrad.TinyJit(step), (batch for batch in _endless(examples) if len(batch[1]) == BATCH)
+    jitted, batches = tinygrad.TinyJit(step), (batch for batch in endless(examples) if len(batch[1]) == BATCH)
 
     def run() -> None:
         for x, y in islice(batches, steps):
@@ -177,12 +187,18 @@ def _tinygrad(bench: Bench, job: Job, weights: dict[str, Array], steps: int, *, 
     return Contender(run, tinygrad.Device["CL"].synchronize), first
 
 
+def check_first_loss(name: str, loss: float, session: tercet.TrainingSession) -> None:
+    x, y, divisor = data()[0]
+    expected = evaluate(session.model, session.loss, Examples(x[:BATCH], y[:BATCH], divisor))
+    if not abs(loss - expected.loss) < 1e-3:
+        raise Disagreement(f"from the same weights {name}'s loss is {loss} and {TERCET}'s {expected.loss}")
+
+
 def _epochs(bench: Bench, job: Job) -> list[Row]:
     steps = 3 if _is_quick(bench) else job.steps[("cpu", "cuda", "opencl").index(bench.backend)]
-    (examples, origin), session = _data(), _session(bench, job)
+    (examples, origin), session = data(), session_for(bench, job)
     weights = {name: array.numpy() for name, array in session.model.state_dict().items()}
-    expected = evaluate(session.model, session.loss, Examples(examples.x[:BATCH], examples.y[:BATCH], examples.divisor))
-    peers: dict[str, Callable[..., Peer]] = {TORCH: _torch}
+    peers: dict[str, Callable[..., Peer]] = {TORCH: torch_peer}
     targets = {TORCH: job.target} if bench.backend == "cpu" else {}
     if bench.backend == "opencl":
         peers = {"tinygrad, jitted": partial(_tinygrad, fused=False)}
@@ -190,7 +206,7 @@ def _epochs(bench: Bench, job: Job) -> list[Row]:
             peers["tinygrad, jitted, fused"] = partial(_tinygrad, fused=True)
         targets = dict.fromkeys(peers, 2.0)
 
-    batches = _endless(examples)
+    batches = endless(examples)
     contenders: dict[str, Contender | Missing] = {
         TERCET: Contender(lambda: session.run(islice(batches, steps)), bench.device.synchronize)
     }
@@ -200,9 +216,8 @@ def _epochs(bench: Bench, job: Job) -> list[Row]:
         except Missing as reason:
             contenders[name] = reason
             continue
-        if not abs(loss - expected.loss) < 1e-3:
-            raise Disagreement(f"from the same weights {name}'s loss is {loss} and {TERCET}'s {expected.loss}")
-    rows, scale = bench.compare(contenders, targets), _EPOCH / steps
+        check_first_loss(name, loss, session)
+    rows, scale = bench.compare(contenders, targets), EPOCH / steps
     for row in rows:
         if row.value is not None and row.quartiles is not None:
             row.value, row.quartiles = row.value * scale, (row.quartiles[0] * scale, row.quartiles[1] * scale)
@@ -214,8 +229,8 @@ def _memory(bench: Bench) -> list[Row]:
     """Of the whole process, so that what the C code and the allocator hold is counted too."""
     if not _STATM.exists():
         return [Row("growth", note=f"missing: {_STATM}")]
-    examples, epochs = (_resized(200), 2) if _is_quick(bench) else (_data()[0], 20)
-    session, batches, resident = _session(bench, JOBS["mlp-adam"]), Batches(examples, BATCH, seed=0), []
+    examples, epochs = (_resized(200), 2) if _is_quick(bench) else (data()[0], 20)
+    session, batches, resident = session_for(bench, JOBS["mlp-adam"]), Batches(examples, BATCH, seed=0), []
     gc.collect()
     for _ in range(3 + epochs):
         finish_epoch(session, batches)
@@ -228,7 +243,7 @@ def _memory(bench: Bench) -> list[Row]:
 def _scaling(bench: Bench) -> list[Row]:
     size, contenders = 200 if _is_quick(bench) else EXAMPLES, {}
     for examples in map(_resized, (size, 10 * size)):
-        run = partial(finish_epoch, _session(bench, JOBS["mlp-sgd"]), Batches(examples, BATCH, seed=0))
+        run = partial(finish_epoch, session_for(bench, JOBS["mlp-sgd"]), Batches(examples, BATCH, seed=0))
         contenders[f"{len(examples.y):,} examples"] = Contender(run)
     times = replace(bench, rounds=min(bench.rounds, 5)).race(contenders)
     small, large = (Row(name, statistics.median(seconds)) for name, seconds in times.items())

@@ -9,7 +9,7 @@ from tests.backends import need, on
 def workloads(device, monkeypatch, tmp_path):
     monkeypatch.setenv("DATA_DIR", str(tmp_path / "absent"))
     monkeypatch.setattr(training, "EXAMPLES", 128)
-    monkeypatch.setattr(training, "_data", training._data.__wrapped__)
+    monkeypatch.setattr(training, "data", training.data.__wrapped__)
     return training.workloads(Bench(device, rounds=1, burst=0, pause=0))
 
 
