@@ -21,7 +21,7 @@ from . import models
 from .adams import peer
 from .harness import TERCET, Bench, Contender, Missing, time_calls
 from .suites import training
-from .suites.mpi import DDP, ONE, SHARDED
+from .suites.mpi import APART, DDP, ONE, SHARDED
 
 
 def _distributed(folder: str, world: Communicator) -> Callable[[Any], Any]:
@@ -37,14 +37,15 @@ def speed(world: Communicator, folder: str, rounds: str, steps: str) -> dict[str
     """Contenders take turns in the same two processes. While one rank trains alone, the other sleeps."""
     bench, job, count = Bench(tercet.get_device("cpu")), training.JOBS["cnn-adam"], int(steps)
 
-    def ours(**options: Any) -> tuple[Contender, tercet.TrainingSession]:
-        session, batches = training.session_for(bench, job, **options), training.endless(training.data()[0])
+    def ours(size: int = training.BATCH, **options: Any) -> tuple[Contender, tercet.TrainingSession]:
+        session, batches = training.session_for(bench, job, **options), training.endless(training.data()[0], size)
         return Contender(lambda: session.run(islice(batches, count))), session
 
     contenders, notes = {}, {}
     contenders[TERCET], session = ours(communicator=world)
     contenders[SHARDED] = ours(communicator=world, shard_state=True)[0]
     contenders[ONE] = ours()[0] if world.rank == 0 else Contender(lambda: None)
+    contenders[APART] = ours(training.BATCH // world.size)[0]
     try:
         weights = {name: array.numpy() for name, array in session.model.state_dict().items()}
         contenders[DDP], loss = training.torch_peer(
@@ -53,7 +54,7 @@ def speed(world: Communicator, folder: str, rounds: str, steps: str) -> dict[str
         training.check_first_loss(DDP, loss, session)
     except Missing as reason:
         notes[DDP] = f"missing: {reason}"
-    times: dict[str, list[float]] = {name: [] for name in (TERCET, ONE, SHARDED, DDP)}
+    times: dict[str, list[float]] = {name: [] for name in (TERCET, ONE, SHARDED, APART, DDP)}
     order = list(contenders)
     for _ in range(1 + int(rounds)):
         for name in order:

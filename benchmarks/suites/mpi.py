@@ -20,6 +20,8 @@ from typing import Any
 from ..harness import TERCET, Bench, Row, Workload, quartiles
 
 ONE, SHARDED, DDP = "one rank", "two ranks, sharded state", "torch DDP on gloo, two ranks"
+#: What the machine allows: its cores may share a cache, or be two threads of one core.
+APART = "half batches, no messages"
 _TARGETS = {ONE: 1.6, DDP: 1.0}
 _ROOT = Path(__file__).resolve().parents[2]
 

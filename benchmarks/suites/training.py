@@ -88,8 +88,8 @@ def session_for(bench: Bench, job: Job, **options: Any) -> tercet.TrainingSessio
     return tercet.TrainingSession(model, tercet.nn.NLLLoss(), optimizer)
 
 
-def endless(examples: Examples) -> Iterator[tuple[Array, Array]]:
-    batches = Batches(examples, BATCH, seed=0)
+def endless(examples: Examples, size: int = BATCH) -> Iterator[tuple[Array, Array]]:
+    batches = Batches(examples, size, seed=0)
     return chain.from_iterable(batches.rest_of_epoch(epoch * len(batches)) for epoch in count())
 
 
