@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import zlib
 from collections.abc import Iterator, Sequence
@@ -27,7 +28,8 @@ from .tracked import Tracked, as_reals
 
 #: Steps between comparisons of the ranks' weights, which takes about as long as a few steps.
 _CHECK_EVERY = 1024
-_STEP = "an optimizer's step"
+_MAKING, _STEP = "making an optimizer", "an optimizer's step"
+_numbers = itertools.count(1)
 
 
 def _text(value: object) -> str:
@@ -46,6 +48,8 @@ class ParallelStepper(Stepper):
     def __init__(self, rule: type[Rule], ranks: Ranks) -> None:
         super().__init__(rule)
         self.ranks = ranks
+        #: Rank 0's count of the optimizers that it has made, which tells apart two that are alike. 0 until agreed.
+        self._number = 0
         #: What the step reads for each parameter, once the ranks have summed it.
         self._sums: list[Matrix] = []
         self._buckets: list[tuple[Packer, View]] = []
@@ -60,10 +64,11 @@ class ParallelStepper(Stepper):
         for position, parameter in enumerate(added):
             self.ranks.check_device(parameter.view.device)
             banks.setdefault((parameter.view.device, parameter.view.layout.dtype), []).append(position)
-        self.ranks.agree(
-            "making an optimizer", self._facts_of(added, list(banks.values())) | self._settings(added, now)
-        )
-        self._enrol(added, list(banks.values()), now)
+        self.ranks.agree(_MAKING, self._facts_of(added, list(banks.values())) | self._settings(added, now))
+        self._number = self._number or int(self.ranks.meet(_MAKING, next(_numbers))[0][0])
+        # A rank that runs out of memory would leave the others waiting in the broadcast.
+        with self.ranks.together("allocating state"):
+            self._enrol(added, list(banks.values()), now)
         self._locate, self._unchecked = Locator(self.parameters), 0
         self._groups = list({id(parameter.group): parameter.group for parameter in self.parameters}.values())
         self.ranks.broadcast([as_reals(parameter.original) for parameter in added])
@@ -83,13 +88,16 @@ class ParallelStepper(Stepper):
             "the device": ", ".join("an exact one" if info.exact else info.description for info in infos),
         }
 
+    def _identity(self) -> dict[str, str]:
+        return {"which optimizer is in use": f"number {self._number}"}
+
     def _settings(self, parameters: Sequence[Tracked], now: Conditions) -> dict[str, str]:
         facts = {"the steps taken": self.steps, "seed": now.seed, **now.limits._asdict()}
         facts["the schedule's factor"] = now.rate_factor
         for group in {id(parameter.group): parameter.group for parameter in parameters}.values():
             facts |= {f"{name} in the group of {group.names[0]!r}": value for name, value in group.items()}
             facts[f"the size of the group of {group.names[0]!r}"] = len(group.names)
-        return {name: _text(value) for name, value in facts.items()}
+        return self._identity() | {name: _text(value) for name, value in facts.items()}
 
     def _enrol(self, added: Sequence[Tracked], banks: Sequence[Sequence[int]], now: Conditions) -> None:
         """`banks` are the positions in `added` of the parameters with one device and dtype."""
@@ -135,7 +143,8 @@ class ParallelStepper(Stepper):
             self._options = options, zlib.crc32(_text(options).encode())
         # Numbers hash equally in every process.
         limit, may_skip = now.limits
-        settings = hash((self._options[1], self.steps, now.seed, limit or 0, may_skip, now.rate_factor)) % 2**48
+        numbers = self._number, self._options[1], self.steps, now.seed, limit or 0, may_skip, now.rate_factor
+        settings = hash(numbers) % 2**48
         rows = self.ranks.meet(_STEP, -1 if samples is None else samples, settings, self._presence[2], self._unchecked)
         counts, all_settings, presences, unchecked = list(zip(*rows))[:4]
         if len(set(all_settings)) > 1:
@@ -145,10 +154,12 @@ class ParallelStepper(Stepper):
         if not any(counts):
             raise ValueError("samples: got 0 on every rank, expected at least one sample among them")
         if not min(unchecked):
-            self._compare_values()
+            self._compare_values(now)
         self._unchecked = (int(min(unchecked)) + 1) % _CHECK_EVERY
         is_present = self._presence[1]
-        if len(set(presences)) > 1:
+        if -1 in presences:
+            is_present = b"\1" * len(is_present)
+        elif len(set(presences)) > 1:
             own = np.frombuffer(is_present, np.uint8)
             table = self.ranks.join(own, [own.size] * self.ranks.size, for_all=True)
             is_present = table.reshape(self.ranks.size, -1).any(axis=0).tobytes()
@@ -158,9 +169,12 @@ class ParallelStepper(Stepper):
         """What must hold the same bits on all ranks."""
         return {"values": as_reals(parameter.original), **parameter.state}
 
-    def _compare_values(self) -> None:
+    def _compare_values(self, now: Conditions) -> None:
         """A write or a load on only some ranks would otherwise go unnoticed."""
-        facts = {
+        # A rank that has saved alone has done this already, and may have state that the others have yet to allocate.
+        self.settle(now)
+        facts = {f"the step count of {parameter.label}": str(parameter.steps) for parameter in self.parameters}
+        facts |= {
             f"the {name} of {parameter.label}": f"the checksum {_checksum(view):08x}"
             for parameter in self.parameters
             for name, view in self._replicas(parameter).items()

@@ -245,7 +245,7 @@ class ShardedStepper(ParallelStepper):
 
     def arrays(self, copy: bool) -> list[dict[str, Any]]:
         if not self._is_saving:
-            self.ranks.meet("gathering the state")
+            self.ranks.agree("gathering the state", self._identity())
         found: list[dict[str, Any]] = [{} for _ in self.parameters]
         for position, shard in enumerate(self.parameters):
             for name, view in shard.state.items():
@@ -263,6 +263,7 @@ class ShardedStepper(ParallelStepper):
     def saving(self) -> Iterator[bool]:
         """Rank 0 asks for a piece at a time and the others answer, so that none ever holds the whole state."""
         with self.ranks.together(_SAVING):
+            self.ranks.agree(_SAVING, self._identity())
             if self.ranks.rank == 0:
                 self._is_saving = True
                 try:
