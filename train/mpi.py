@@ -20,6 +20,7 @@ _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 _INSTALL = "install Tercet's 'mpi' extra and an MPI library, as with: pip install mpi4py mpich"
 
 _worlds: dict[bool, MpiRanks] = {}
+_is_machine_shared = False
 
 
 def launched_ranks() -> int:
@@ -44,9 +45,11 @@ def _import_mpi() -> Any:
     return MPI
 
 
-def _share_machine(mpi: Any) -> None:
+def _share_machine(mpi: Any, everyone: Any) -> None:
     """Give each of a machine's ranks its own GPU, and its part of the cores that it may run on."""
-    local = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
+    global _is_machine_shared
+    _is_machine_shared = True
+    local = everyone.Split_type(mpi.COMM_TYPE_SHARED, mpi.COMM_WORLD.rank)
     own = np.array(processor.allowed_cores(), np.int64)
     lengths = np.empty(local.size, np.int64)
     local.Allgather(np.array([own.size], np.int64), lengths)
@@ -69,17 +72,20 @@ class Communicator:
 
     All of them must make it, before their model: "auto", "cuda" and "opencl" then name each rank's own GPU, the cores
     are shared out, and an uncaught exception ends the whole job. With `gpu_aware`, MPI is handed CUDA's own memory.
+    A `comm` with only part of the job shares out nothing, so make one for the whole job first.
     """
 
     def __init__(self, comm: Any = None, *, gpu_aware: bool = False) -> None:
         gpu_aware, mpi = check_flag(gpu_aware, "gpu_aware"), _import_mpi()
         if comm is not None and not (isinstance(comm, mpi.Intracomm) and comm):
             raise TypeError(f"comm: got {type(comm).__name__}, expected an mpi4py Intracomm that this process is in")
-        if comm is not None and comm != mpi.COMM_WORLD:
+        comm = mpi.COMM_WORLD if comm is None else comm
+        # A part of the job cannot know which other ranks are on its machines.
+        if not _is_machine_shared and comm.size == mpi.COMM_WORLD.size:
+            _share_machine(mpi, comm)
+        if comm != mpi.COMM_WORLD:
             self._ranks = MpiRanks(mpi, comm, gpu_aware)
             return
-        if not _worlds:
-            _share_machine(mpi)
         if gpu_aware not in _worlds:
             _worlds[gpu_aware] = MpiRanks(mpi, mpi.COMM_WORLD, gpu_aware)
         self._ranks = _worlds[gpu_aware]
