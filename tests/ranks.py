@@ -28,12 +28,18 @@ def mpiexec():
     return found or missing("mpiexec", "it is not on the PATH; pip install mpich")
 
 
-def start_ranks(count, *arguments, cwd=None, **environment):
+def start_ranks(count, *arguments, **options):
     """`python *arguments` on each rank, where `tests` can be imported. A variable that is None is removed."""
+    return start_job([(count, arguments)], **options)
+
+
+def start_job(parts, cwd=None, **environment):
+    """Each part is a number of ranks, and their arguments to `python`."""
+    words = [word for count, own in parts for word in (":", "-n", count, sys.executable, "-W", "error", *own)]
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     variables = {**_OPEN_MPI, **os.environ, "PYTHONPATH": path, **environment}
     return subprocess.Popen(
-        [mpiexec(), "-n", str(count), sys.executable, "-W", "error", *map(str, arguments)],
+        [mpiexec(), *map(str, words[1:])],
         env={name: str(value) for name, value in variables.items() if value is not None},
         cwd=cwd,
         text=True,

@@ -10,8 +10,10 @@ import atexit
 import hashlib
 import math
 import os
+import signal
 import struct
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,6 +28,8 @@ _PATIENCE_SECONDS = 3.0
 #: A wait spins this long, and then sleeps, so that a rank that works alone has the cores.
 _SPIN_SECONDS, _NAP_SECONDS = 0.02, 0.001
 _MESSAGE_BYTES = 2000
+#: The name of a session's thread, which may be at a meeting while the main one crashes.
+TRAINING_THREAD = "tercet-training"
 
 # With more ranks than cores, the one that is awaited may need this core.
 _yield = getattr(os, "sched_yield", lambda: None)
@@ -34,15 +38,6 @@ _open: list[Meetings] = []
 
 class RankError(RuntimeError):
     """Another rank has failed or ended, or is doing something else."""
-
-
-def _known_to_all(error: BaseException) -> BaseException:
-    vars(error)["_is_known_to_all_ranks"] = True
-    return error
-
-
-def _is_known_to_all(error: BaseException | None) -> bool:
-    return error is not None and ("_is_known_to_all_ranks" in vars(error) or _is_known_to_all(error.__context__))
 
 
 def _summary(error: BaseException) -> str:
@@ -70,13 +65,22 @@ class Meetings:
         self.size: int = comm.size
         self._notes = bytearray(_NOTE.size * self.size)
         self._request: Any = None
+        #: What the latest meeting has raised on all ranks.
+        self._known: BaseException | None = None
         if not _open:
             _watch_for_the_end()
         _open.append(self)
 
     def _post(self, purpose: bytes, numbers: Sequence[float]) -> None:
-        self._sent = _NOTE.pack(purpose, *numbers, *(0,) * (5 - len(numbers)))
+        self._sent, self._known = _NOTE.pack(purpose, *numbers, *(0,) * (5 - len(numbers))), None
         self._request = self._comm.Iallgather(self._sent, self._notes)
+
+    def _known_to_all(self, error: BaseException) -> BaseException:
+        self._known = error
+        return error
+
+    def _is_known_to_all(self, error: BaseException | None) -> bool:
+        return error is not None and (error is self._known or self._is_known_to_all(error.__context__))
 
     def _is_answered(self) -> bool:
         if self._request is not None and self._request.Test():
@@ -114,7 +118,7 @@ class Meetings:
         for rank, row in enumerate(rows):
             if row[0] != own:
                 other = row[0].rstrip(b"\0").decode()
-                raise _known_to_all(
+                raise self._known_to_all(
                     self._failure_among(rows)
                     or RankError(
                         f"rank {rank} has come to {other} while rank {self.rank} is at {purpose}; "
@@ -137,22 +141,22 @@ class Meetings:
         if rank is not None:
             first, second = (json.loads(self._text_of(root, text)) for root in (0, rank))
             name = next((name for name in first | second if first.get(name) != second.get(name)), None)
-            raise _known_to_all(
+            raise self._known_to_all(
                 ValueError(
                     f"the ranks disagree on {name or 'the order of their settings'}: rank 0 has "
                     f"{first.get(name, 'none')}, and rank {rank} has {second.get(name, 'none')}"
                 )
             )
 
-    def report(self, error: BaseException, seconds: float = _PATIENCE_SECONDS) -> None:
+    def report(self, error: BaseException, seconds: float | None = None) -> None:
         """Make the others' next meeting raise. If they do not come to one in time, the job is aborted."""
-        if _is_known_to_all(error):
+        if self._is_known_to_all(error):
             return
         self._post(_FAILED, [isinstance(error, KeyboardInterrupt)])
-        if not _wait(self._is_answered, seconds):
-            _abort(self._mpi, lambda: _show(type(error), error, error.__traceback__))
+        if not _wait(self._is_answered, seconds or _PATIENCE_SECONDS):
+            _abort(self._mpi, lambda: _show(error, error.__traceback__, self.rank), _status_for(error))
         self._failure_among(self._rows(), _summary(error))
-        _known_to_all(error)
+        self._known_to_all(error)
 
     @contextmanager
     def together(self, purpose: str) -> Iterator[None]:
@@ -174,7 +178,11 @@ class Meetings:
         return all(row[0] in (_CRASHED, _EXITED) for row in rows)
 
 
-def _abort(mpi: Any, show: Callable[[], object], status: int = 1) -> NoReturn:
+def _status_for(error: BaseException) -> int:
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
+def _abort(mpi: Any, show: Callable[[], object], status: int) -> NoReturn:
     with suppress(Exception):
         show()
         sys.stdout.flush()
@@ -185,34 +193,48 @@ def _abort(mpi: Any, show: Callable[[], object], status: int = 1) -> NoReturn:
     os._exit(status)
 
 
-def _end(purpose: bytes, numbers: Sequence[float], seconds: float) -> tuple[list[Meetings], bool]:
-    """The meetings that this process was part of, and whether all their ranks came to an end in time."""
+def _close_all() -> list[Meetings]:
+    """The meetings that this process was part of, the largest first."""
     own = [meetings for meetings in _open if meetings._process == os.getpid() and not meetings._mpi.Is_finalized()]
     _open.clear()
+    if any(meetings.size > 1 for meetings in own) and threading.current_thread() is threading.main_thread():
+        # The others count on this rank until the last meeting, and it is leaving anyway.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    return sorted(own, key=lambda meetings: -meetings.size)
+
+
+def _end(own: Sequence[Meetings], purpose: bytes, numbers: Sequence[float], seconds: float) -> bool:
+    """Whether all their ranks came to an end in time."""
     left = list(own)
 
     def is_done() -> bool:
         left[:] = [meetings for meetings in left if not meetings._has_ended_with_all(purpose, numbers)]
         return not left
 
-    return own, _wait(is_done, seconds)
+    return _wait(is_done, seconds)
 
 
 def end_job(error: BaseException, show: Callable[[], object]) -> None:
     """For an error that ends this process. Each distinct one is shown once, and no rank is left waiting."""
     fingerprint = isinstance(error, RankError), zlib.crc32(_summary(error).encode(errors="replace"))
-    own, is_orderly = _end(_CRASHED, fingerprint, _PATIENCE_SECONDS)
-    if not is_orderly:
-        _abort(own[0]._mpi, show)
-    errors = {rank: row[1:3] for rank, row in enumerate(own[0]._rows()) if row[0] == _CRASHED} if own else {}
+    if not (own := _close_all()):
+        show()
+        return
+    largest = own[0]
+    is_training = largest.size > 1 and any(thread.name == TRAINING_THREAD for thread in threading.enumerate())
+    if is_training or not _end(own, _CRASHED, fingerprint, _PATIENCE_SECONDS):
+        _abort(largest._mpi, show, _status_for(error))
+    errors = {rank: row[1:3] for rank, row in enumerate(largest._rows()) if row[0] == _CRASHED}
     # Errors that only follow from another are shown if there is nothing better.
     causes = {rank: found for rank, found in errors.items() if not found[0]} or dict(list(errors.items())[:1])
-    if not own or own[0].rank == next((rank for rank, found in causes.items() if found == fingerprint), None):
+    if largest.rank == next((rank for rank, found in causes.items() if found == fingerprint), None):
         show()
         sys.stderr.flush()
-    if own:
-        # A launcher kills the others as soon as one has failed, perhaps before the message is out.
-        own[0]._comm.Barrier()
+    # A launcher kills the others as soon as one has failed, perhaps before the message is out.
+    largest._comm.Barrier()
+    if largest.size < largest._mpi.COMM_WORLD.size:
+        # The rest of the job comes to none of these meetings, and may be waiting for this rank.
+        _abort(largest._mpi, lambda: None, _status_for(error))
 
 
 def rank_of_process() -> int | None:
@@ -223,23 +245,20 @@ def rank_of_process() -> int | None:
 _usual_hook = sys.__excepthook__
 
 
-def _show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    _usual_hook(kind, error, trace)
+def _show(error: BaseException, trace: TracebackType | None, rank: int | None) -> None:
+    if rank is not None:
+        print(f"On rank {rank}:", file=sys.stderr)
+    _usual_hook(type(error), error, trace)
 
 
 def _on_uncaught(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     rank = rank_of_process()
-
-    def show() -> None:
-        if rank is not None:
-            print(f"On rank {rank}:", file=sys.stderr)
-        _show(kind, error, trace)
-
-    end_job(error, show)
+    end_job(error, lambda: _show(error, trace, rank))
 
 
 def _on_exit() -> None:
-    own, _ = _end(_EXITED, (), math.inf)
+    own = _close_all()
+    _end(own, _EXITED, (), math.inf)
     if own and any(row[0] == _CRASHED for row in own[0]._rows()):
         own[0]._comm.Barrier()
 

@@ -54,8 +54,12 @@ class ParallelStep(TrainingStep):
     def __call__(self, x: Any, y: Any) -> tuple[Matrix, StepResult]:
         x, y = as_batch(x, "the batch's inputs"), as_batch(y, "the batch's targets")
         count = len(x)
-        if count != self._count or self._rows.start == self._rows.stop:
+        if count != self._count:
             self._count, self._rows = count, self._communicator.share(count, self._model)
+        else:
+            # Again, because a callback may have shared out a batch of its own.
+            for layer in self._layers:
+                layer._place_rows(self._rows.start, self._rows.stop - self._rows.start)
         rows = self._rows
         samples = rows.stop - rows.start
         own = self._fill_gradients(x[rows], y[rows], rows.start).item() if samples else 0.0

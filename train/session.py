@@ -18,8 +18,10 @@ from ..nn.layer import Layer
 from ..nn.losses import Loss
 from ..optim.optimizer import Optimizer, check_parallel
 from ..optim.result import StepResult
+from ..optim.shards import ShardedStepper
 from . import sizes
 from .feed import Feed, items_of
+from .meetings import TRAINING_THREAD
 from .mpi import Communicator
 from .parallel import ParallelStep
 from .state import Callback, State
@@ -136,7 +138,7 @@ class TrainingSession:
             except BaseException as error:
                 self._failure = error
 
-        thread = threading.Thread(target=in_background, name="tercet-training")
+        thread = threading.Thread(target=in_background, name=TRAINING_THREAD)
         with self._lock:
             work = self._begin(data, release, progress, user_data, callbacks, thread)
             self._background = thread
@@ -351,6 +353,12 @@ class TrainingSession:
 
         if not isinstance(metadata, Mapping | None):
             raise TypeError(f"metadata: got {type(metadata).__name__}, expected a dict")
+        is_elsewhere = self._is_running and self._runner is not threading.current_thread()
+        if is_elsewhere and isinstance(self.optimizer._stepper, ShardedStepper):
+            # Each rank's thread would get its turn after another step.
+            raise RuntimeError(
+                "cannot save: the session is running with sharded state; save from a callback, or call finish() first"
+            )
         with self._lock:
             self._check_loss()
             facts = archive.Facts(
