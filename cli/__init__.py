@@ -7,15 +7,18 @@ and `run(arguments)` returns the exit status. For bad input it raises one of `_U
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 
 from .. import __version__
 from ..devices import DeviceError
 from ..train.meetings import RankError, end_job, rank_of_process
-from . import average, conformance, convert, demo, devices, evaluate, inspect, train
+from ..train.mpi import launched_ranks
+from . import average, conformance, convert, demo, devices, evaluate, inspect, ranks, train
 
 _COMMANDS = (devices, demo, train, evaluate, conformance, inspect, convert, average)
 _USER_ERRORS = (DeviceError, FloatingPointError, MemoryError, OSError, RankError, ValueError)
@@ -35,11 +38,27 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    if launched_ranks() == 1:
+        return _parser().parse_args(argv)
+    said = io.StringIO()
+    try:
+        with redirect_stdout(said), redirect_stderr(said):
+            return _parser().parse_args(argv)
+    except SystemExit as leaving:
+        if "train" in argv[:1]:
+            # The other ranks would wait for ever for one that leaves without having joined them.
+            ranks.join()
+        stream = sys.stderr if leaving.code else sys.stdout
+        end_job(SystemExit(said.getvalue()), partial(print, said.getvalue(), end="", file=stream, flush=True))
+        raise
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and give its exit status."""
     try:
         try:
-            arguments = _parser().parse_args(argv)
+            arguments = _parse(sys.argv[1:] if argv is None else argv)
             return int(arguments.run(arguments))
         finally:
             # Here, because at exit a failure could not be caught.

@@ -5,13 +5,20 @@ from __future__ import annotations
 import argparse
 import os
 import signal
+import sys
+import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from ..matrix.matrix import Matrix
 from ..train.mpi import Communicator, launched_ranks
 from ..train.session import TrainingSession
-from ..train.state import Callback, State
+from ..train.state import State
+
+#: A rank's number on its machine, from the launchers of MPICH and Intel MPI, Open MPI, MVAPICH and Slurm.
+_LOCAL_RANKS = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,14 +27,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gpu-aware-mpi", action="store_true", help="hand MPI the GPU's memory, not a copy on the host")
 
 
-def join(arguments: argparse.Namespace) -> Communicator | None:
+def join(gpu_aware: bool = False) -> Communicator | None:
     """None where this process was started alone."""
     if launched_ranks() == 1:
         return None
     try:
-        return Communicator(gpu_aware=arguments.gpu_aware_mpi)
+        with warnings.catch_warnings():
+            # mpi4py's word on another library's launcher, which the error gives too.
+            warnings.filterwarnings("ignore", "suspicious MPI execution environment")
+            return Communicator(gpu_aware=gpu_aware)
     except ImportError as error:
-        raise OSError(str(error)) from None
+        _leave_without_mpi(f"tercet: error: {error}")
+
+
+def _leave_without_mpi(message: str) -> NoReturn:
+    """The first rank of each machine speaks, since the ranks cannot meet."""
+    if next((os.environ[name] for name in _LOCAL_RANKS if name in os.environ), "0") != "0":
+        # A launcher may end the job at the first exit, before the message is out.
+        time.sleep(1)
+        sys.exit(1)
+    print(message, file=sys.stderr, flush=True)
+    if os.environ.get("MPI_LOCALNRANKS") not in (None, str(launched_ranks())):
+        # Other machines may have MPI. MPICH lets their ranks wait for ever for one that exits, but not one that dies.
+        time.sleep(0.2)
+        signal.raise_signal(signal.SIGTERM)
+    sys.exit(1)
 
 
 @contextmanager
@@ -44,20 +68,26 @@ def downloading_once(communicator: Communicator | None, data: str) -> Iterator[N
         communicator._ranks.meet("reading the data")
 
 
-@contextmanager
-def stopping_together(communicator: Communicator | None) -> Iterator[list[Callback]]:
-    """Callbacks that turn Ctrl-C into a stop. It reaches each rank at another moment, but all stop after one step."""
-    if communicator is None:
-        yield []
-        return
-    presses: list[object] = []
+class CtrlC:
+    """A callback that turns Ctrl-C into a stop. It reaches each rank at another moment, but all stop after one step."""
 
-    def stop_if_pressed(session: TrainingSession, state: State, loss: Matrix | None, step: int) -> None:
-        if presses:
+    def __init__(self, communicator: Communicator) -> None:
+        self._ranks, self._is_pressed = communicator._ranks, False
+
+    def __enter__(self) -> CtrlC:
+        self._handler = signal.signal(signal.SIGINT, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        signal.signal(signal.SIGINT, self._handler)
+
+    def _note(self, *_: object) -> None:
+        self._is_pressed = True
+
+    def __call__(self, session: TrainingSession, state: State, loss: Matrix | None, step: int) -> None:
+        if self._is_pressed:
             session.stop()
 
-    handler = signal.signal(signal.SIGINT, lambda number, _: presses.append(number))
-    try:
-        yield [stop_if_pressed]
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    def was_pressed(self) -> bool:
+        """On any rank. A run of one batch has no step boundary to stop at."""
+        return any(row[0] for row in self._ranks.meet("the end of an epoch", self._is_pressed))

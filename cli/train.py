@@ -12,7 +12,8 @@ import math
 import os
 import sys
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -23,7 +24,7 @@ from ..train import ProgressBar, recipes
 from ..train.batches import Batches, Examples
 from ..train.epochs import Score, evaluate, finish_epoch
 from ..train.session import TrainingSession
-from ..train.state import Callback, State
+from ..train.state import State
 from . import ranks
 from . import settings as options
 from .models import Weights, prepare, report
@@ -49,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    communicator = ranks.join(arguments)
+    communicator = ranks.join(arguments.gpu_aware_mpi)
     start, out = (None, arguments.first) if arguments.second is None else (arguments.first, arguments.second)
     output, chosen = None if out is None else Output(out), options.given(arguments)
     checkpoint = _checkpoint_to_resume(start, output) if arguments.resume else None
@@ -79,7 +80,8 @@ def run(arguments: argparse.Namespace) -> int:
     if communicator is not None:
         # Paths may differ between machines.
         facts = {name: repr(value) for name, value in record.items() if name not in ("data", "model", "start")}
-        communicator._ranks.agree("starting", facts | {"--resume": str(arguments.resume)})
+        facts |= {"--resume": str(arguments.resume), "the test data's checksum": _checksum(task.test)}
+        communicator._ranks.agree("starting", facts)
 
     sample = task.train.x.shape[1:]
     with TrainingSession(
@@ -112,8 +114,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
         if checkpoint is not None:
             report(f"Resuming {checkpoint.path!r} after {_position(session.step, len(batches))}")
-        with ranks.stopping_together(communicator) as callbacks:
-            score, seconds = _train(session, batches, task.test, settings, output, metadata, callbacks)
+        with nullcontext() if communicator is None else ranks.CtrlC(communicator) as ctrl_c:
+            score, seconds = _train(session, batches, task.test, settings, output, metadata, ctrl_c)
     if session.rank == 0:
         print(json.dumps({**score._asdict(), "epoch_seconds": seconds}) if arguments.json else score)
     return 0
@@ -165,7 +167,7 @@ def _train(
     settings: Settings,
     output: Output | None,
     metadata: Mapping[str, Any],
-    callbacks: Sequence[Callback],
+    ctrl_c: ranks.CtrlC | None,
 ) -> tuple[Score, list[float]]:
     seconds: list[float] = []
     last, saved = settings.epochs * len(batches), session.step
@@ -175,7 +177,7 @@ def _train(
             name = f"{prefix}epoch {session.step // len(batches) + 1}/{settings.epochs}"
             if has_trained := session.step < last:
                 bars = _progress(name, session.step, len(batches))
-                seconds.append(finish_epoch(session, batches, [*bars, *callbacks]))
+                seconds.append(finish_epoch(session, batches, bars if ctrl_c is None else [*bars, ctrl_c]))
                 if session.state is State.STOPPED:
                     raise KeyboardInterrupt
             score = evaluate(session.model, session.loss, test, session.optimizer.communicator)
@@ -191,6 +193,8 @@ def _train(
                 report(f"{name}: {seconds[-1]:.2f} s, {score}")
             if session.step == last:
                 return score, seconds
+            if ctrl_c is not None and ctrl_c.was_pressed():
+                raise KeyboardInterrupt
     except KeyboardInterrupt:
         if output is None or session.step == 0:
             report("Nothing is saved" + (", because no OUT was given" if output is None else ""))
