@@ -128,6 +128,16 @@ def test_a_file_remembers_its_labels_and_what_was_held_out(command, out):
     assert "'elk'" in command.error(f"evaluate {out} --data data.csv")
 
 
+@pytest.mark.parametrize("start", ["in.safetensors", "in.npz"])
+def test_training_from_a_file_reads_the_data_as_that_did(command, start):
+    write_table("data.csv", ["ant", "bee", "cat", "dog"])
+    command(f"train {start} --data data.csv --label-column kind --holdout 0.04 --epochs 1")
+    for options, holdout, examples in (("", 0.04, 192), ("--holdout 0.5", 0.5, 100)):
+        command(f"train {start} out.safetensors --data data.csv --epochs 1 {options}")
+        metadata = tercet.load("out.safetensors")
+        assert [metadata[name] for name in ("label_column", "holdout", "examples")] == ["kind", holdout, examples]
+
+
 def save_archive(path, loss):
     model = nn.Sequential(nn.Linear(SIDE * SIDE, CLASSES)).initialize(0)
     tercet.TrainingSession(model, loss, tercet.optim.SGD(model.parameters())).save(path)
