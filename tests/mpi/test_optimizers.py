@@ -1,0 +1,48 @@
+"""Optimizers over real ranks. The cases are in the modules beside this one."""
+
+from tests.backends import emulated_gpu, need, open_backend
+from tests.mpi.cases import run_cases
+
+#: Between them they use every kind of message.
+CORE = [
+    "steps.float32_follows_the_formula",
+    "steps.clipping_and_skipping_together",
+    "steps.small_messages",
+    "saving.a_checkpoint_is_one_process_file",
+]
+#: Where the cuts between ranks matter most.
+CUTS = ["steps.missing_gradients", "steps.fewer_blocks_than_ranks", "steps.noise_and_blocks_give_one_process_bits"]
+
+
+def test_one_rank(tmp_path):
+    run_cases(1, tmp_path, "steps", "saving")
+
+
+def test_two_ranks(tmp_path):
+    run_cases(2, tmp_path, "steps")
+
+
+def test_three_ranks(tmp_path):
+    run_cases(3, tmp_path, "steps", "saving", "refusals")
+
+
+def test_four_ranks(tmp_path):
+    more = ["steps.each_rank_keeps_its_share_of_the_state", "saving.any_number_of_ranks_goes_on"]
+    run_cases(4, tmp_path, *CORE, *CUTS, *more)
+
+
+def test_torch_tensors(tmp_path):
+    need("torch")
+    run_cases(2, tmp_path, "libraries.torch_tensors")
+
+
+def test_pocl(tmp_path):
+    open_backend("pocl")
+    layouts = ["steps.strided_parameters", "steps.mixed_devices_and_dtypes"]
+    own = ["libraries.ranks_on_different_devices", "libraries.opencl_refuses_gpu_aware"]
+    run_cases(2, tmp_path, *CORE, *CUTS, *layouts, *own, backend="pocl")
+
+
+def test_emulated_cuda(tmp_path):
+    emulated_gpu()
+    run_cases(3, tmp_path, *CORE, "libraries.each_rank_has_its_own_gpu", "libraries.gpu_aware", backend="cuda")
