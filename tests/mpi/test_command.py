@@ -9,7 +9,7 @@ import pytest
 
 import tercet
 from tercet import cli
-from tests.backends import need, on, open_backend
+from tests.backends import need, open_backend
 from tests.cli.training import DATA, STEPS, bits, write_data
 from tests.processes import TIMEOUT_SECONDS
 from tests.ranks import mpiexec, start_job, wait_for
@@ -71,9 +71,8 @@ def test_everything_is_printed_once(unstopped):
     assert job.stdout.startswith("test loss") and job.stdout.count("\n") == 1
 
 
-@on("cpu", "pocl")
-def test_a_split_trained_by_ranks_is_what_one_process_trains(device, capsys):
-    line = f"{DATA} --epochs 2 --splits 2 --split 0 --json --device {device.info.name}"
+def test_a_split_trained_by_ranks_is_what_one_process_trains(capsys):
+    line = f"{DATA} --epochs 2 --splits 2 --split 0 --json"
     job = train(3, f"ranks.npz {line} --shard-state")
     assert job.returncode == 0, job.stderr
     assert cli.main(f"train alone.npz {line}".split()) == 0

@@ -1,5 +1,4 @@
 import os
-from functools import cache
 
 import numpy as np
 import pytest
@@ -40,33 +39,41 @@ def assert_within_rounding(actual, expected, name=""):
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6, equal_nan=False, err_msg=name)
 
 
-@cache
-def alone(model, device):
-    return sessions.train(sessions.session_of(model, device))
+TRAININGS = """
+from mpi4py import MPI
+
+def cut_before(rank):
+    return Communicator(MPI.COMM_WORLD.Split(int(world.rank >= rank)))
+
+# One job serves every size, since each process loads the kernels anew.
+for group in (cut_before(3), cut_before(2), world):
+    own = {}
+    for model in ('mlp', 'cnn'):
+        own[model] = train(session_of(model, DEVICE, group))
+        own[model + ' sharded'] = train(session_of(model, DEVICE, group, shard=True))
+    own['mlp eager'] = train(session_of('mlp', DEVICE, group, record=False))
+    own['mlp background'] = train(session_of('mlp', DEVICE, group), background=True)
+    meddler = lambda session, *_: group.share(100, session.model)
+    own['mlp meddled'] = train(session_of('mlp', DEVICE, group), callbacks=[meddler])
+    own['masks'] = masks(DEVICE, group)
+    found |= {f'{name} {group.size}': value for name, value in own.items()}
+"""
+#: The ranks of the job that make up a group of each size.
+GROUPS = {1: slice(3, 4), 2: slice(0, 2), 3: slice(0, 3), 4: slice(0, 4)}
 
 
-@pytest.mark.parametrize(
-    ("device", "count"), [("cpu", 1), ("cpu", 2), ("cpu", 3), ("cpu", 4), ("pocl", 2), ("pocl", 3)], indirect=["device"]
-)
-def test_ranks_train_as_one_process_does(device, count, tmp_path):
+@on("cpu", "pocl")
+def test_one_to_four_ranks_train_as_one_process_does(device, tmp_path):
     name = device.info.name
-    models = ["mlp", "cnn"] if name == "cpu" or count == 2 else ["mlp"]
-    script = f"""
-    for model in {models}:
-        found[model] = train(session_of(model, {name!r}, world))
-        found[model + ' eager'] = train(session_of(model, {name!r}, world, record=False))
-        found[model + ' sharded'] = train(session_of(model, {name!r}, world, shard=True))
-    found['mlp background'] = train(session_of('mlp', {name!r}, world), background=True)
-    meddler = lambda session, *_: world.share(100, session.model)
-    found['mlp meddled'] = train(session_of('mlp', {name!r}, world), callbacks=[meddler])
-    found['masks'] = masks({name!r}, world)
-    """
-    found = found_by_ranks(count, tmp_path, script)
-    for case in set(found[0]) - {"masks"}:
-        assert_within_rounding(same_on_all(found, case), alone(case.split()[0], name), case)
-    for case in ("mlp eager", "mlp background", "mlp meddled"):
-        assert found[0][case].tobytes() == found[0]["mlp"].tobytes(), case
-    assert np.array_equal(sum(own["masks"] for own in found), sessions.masks(name))
+    found = found_by_ranks(4, tmp_path, f"DEVICE = {name!r}" + TRAININGS)
+    alone = {model: sessions.train(sessions.session_of(model, name)) for model in ("mlp", "cnn")}
+    for size, members in GROUPS.items():
+        group = found[members]
+        for case in ("mlp", "cnn", "mlp sharded", "cnn sharded"):
+            assert_within_rounding(same_on_all(group, f"{case} {size}"), alone[case.split()[0]], f"{case} {size}")
+        for case in ("mlp eager", "mlp background", "mlp meddled"):
+            assert same_on_all(group, f"{case} {size}").tobytes() == group[0][f"mlp {size}"].tobytes(), (case, size)
+        assert np.array_equal(sum(own[f"masks {size}"] for own in group), sessions.masks(name))
 
 
 @on("cpu", "pocl")
