@@ -116,6 +116,13 @@ def case_numpy_gradients_that_change(job, shard):
     twins.check()
 
 
+def case_the_same_gradients_with_other_samples(job, shard):
+    twins, ranks = Twins(job, shard, Adam, fine), [coarse((rank,)) for rank in range(job.size)]
+    for _ in range(5):
+        twins.step(ranks)
+    twins.check()
+
+
 def case_strided_parameters(job, shard):
     bases = []
 

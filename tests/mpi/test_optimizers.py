@@ -15,7 +15,7 @@ CUTS = ["steps.missing_gradients", "steps.fewer_blocks_than_ranks", "steps.noise
 
 
 def test_one_rank(tmp_path):
-    run_cases(1, tmp_path, "steps", "saving")
+    run_cases(1, tmp_path, *CORE, *CUTS, "saving.a_save_that_fails_on_rank_0")
 
 
 def test_two_ranks(tmp_path):
