@@ -19,6 +19,8 @@ _OPEN_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
+# Without bytecode, compiling the package again is most of a rank's start.
+_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None, "PYTHONPYCACHEPREFIX": ROOT / ".pytest_cache" / "bytecode"}
 
 
 def mpiexec():
@@ -37,7 +39,8 @@ def start_job(parts, cwd=None, **environment):
     """Each part is a number of ranks, and their arguments to `python`."""
     words = [word for count, own in parts for word in (":", "-n", count, sys.executable, "-W", "error", *own)]
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
-    variables = {**_OPEN_MPI, **os.environ, "PYTHONPATH": path, **environment}
+    bytecode = _BYTECODE if sys.dont_write_bytecode else {}
+    variables = {**_OPEN_MPI, **os.environ, **bytecode, "PYTHONPATH": path, **environment}
     return subprocess.Popen(
         [mpiexec(), *map(str, words[1:])],
         env={name: str(value) for name, value in variables.items() if value is not None},
