@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import threading
-from typing import Any
+from typing import Any, ClassVar
 
 #: How many presses it takes to interrupt at once: the data source, a callback, and anything else.
 AT_ONCE, WHEN_REPEATED, NEVER = 1, 2, 1 << 62
@@ -13,18 +13,26 @@ AT_ONCE, WHEN_REPEATED, NEVER = 1, 2, 1 << 62
 class Interrupts:
     """Ctrl-C takes effect at the end of the block. A long one, such as a run, can lower its `patience` in places."""
 
+    #: The one whose handler is set.
+    _active: ClassVar[list[Interrupts]] = []
+
     def __init__(self) -> None:
         self.patience = NEVER
         self.caught: list[Any] = []
         self._handler: Any = None
 
     def __enter__(self) -> Interrupts:
-        if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
+        if threading.current_thread() is not threading.main_thread():
+            return self
+        # Setting a handler takes longer than a small step, so one that will wait anyway is left in place.
+        if not (self._active and self._active[-1].patience == NEVER) and callable(signal.getsignal(signal.SIGINT)):
             self._handler = signal.signal(signal.SIGINT, self._catch)
+            self._active.append(self)
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         if self._handler is not None:
+            self._active.pop()
             signal.signal(signal.SIGINT, self._handler)
             if kind is not KeyboardInterrupt:
                 self.deliver()

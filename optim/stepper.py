@@ -212,7 +212,8 @@ class Stepper:
             if (now.buffer.address, now.layout) != (was.buffer.address, was.layout):
                 moved[parameter] = now, view
         if moved:
-            check_distinct(self.parameters, [moved[p][1] if p in moved else p.view for p in self.parameters])
+            originals = [moved[p][0] if p in moved else p.original for p in self.parameters]
+            check_distinct(self.parameters, list(map(as_reals, originals)))
             for parameter, views in moved.items():
                 parameter.original, parameter.view = views
             self.forget_plan()

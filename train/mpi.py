@@ -37,10 +37,11 @@ def _import_mpi() -> Any:
     except (ImportError, RuntimeError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise ImportError(f"training with several ranks needs MPI ({reason}); {_INSTALL}") from None
-    if MPI.COMM_WORLD.size == 1 and (count := launched_ranks()) > 1:
+    count = launched_ranks()
+    if MPI.COMM_WORLD.size == 1 and (count > 1 or os.environ.get("PMIX_RANK", "0") != "0"):
         raise ImportError(
-            f"the launcher started {count} ranks, but mpi4py's MPI library sees only one, so each would train alone; "
-            f"use the mpiexec that comes with that library ({MPI.get_vendor()[0]})"
+            f"the launcher started {count or 'several'} ranks, but mpi4py's MPI library sees only one, so each would "
+            f"train alone; use the mpiexec that comes with that library ({MPI.get_vendor()[0]})"
         )
     return MPI
 

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import zlib
 from functools import reduce
 from operator import add
 from typing import Any
 
+import numpy as np
+
+from ..devices.view import allocate
 from ..kernels.dtypes import arithmetic
-from ..matrix.matrix import Matrix, Parameter
+from ..kernels.layout import Layout
+from ..matrix.matrix import Matrix, Parameter, wrap
 from ..nn.description import options_of
 from ..nn.layer import Layer
 from ..nn.losses import Loss
@@ -15,6 +20,8 @@ from ..optim.optimizer import Optimizer
 from ..optim.result import StepResult
 from .mpi import Communicator
 from .step import TrainingStep, as_batch
+
+_TARGETS = "the first batch's targets (give every rank the same data, and each takes its share)"
 
 
 def _facts_of(model: Layer, loss: Loss) -> dict[str, str]:
@@ -33,6 +40,7 @@ class ParallelStep(TrainingStep):
         self._ranks.agree("making a session", _facts_of(model, loss))
         self._ranks.broadcast([array._view for array in model.state_dict().values()])
         self._count, self._rows = 0, slice(0, 0)
+        self._number = Layout.dense(arithmetic(self.dtype), ())
         self._keepers = [layer for layer in self._layers if layer.buffers]
 
     def begin(self, seed: int, step: int) -> None:
@@ -54,6 +62,11 @@ class ParallelStep(TrainingStep):
     def __call__(self, x: Any, y: Any) -> tuple[Matrix, StepResult]:
         x, y = as_batch(x, "the batch's inputs"), as_batch(y, "the batch's targets")
         count = len(x)
+        if not self._count:
+            # A rank that was given only its own shard of the data would train on a share of that.
+            targets = zlib.crc32(np.ascontiguousarray(y.numpy() if isinstance(y, Matrix) else y).tobytes())
+            facts = {"the size of the global batch": str(count), _TARGETS: f"the checksum {targets:08x}"}
+            self._ranks.agree("a run's first batch", facts)
         if count != self._count:
             self._count, self._rows = count, self._communicator.share(count, self._model)
         else:
@@ -70,4 +83,7 @@ class ParallelStep(TrainingStep):
         if self._keepers:
             arrays = (array for layer in self._keepers for _, array in layer._arrays())
             self._ranks.broadcast([array._view for array in arrays if not isinstance(array, Parameter)])
-        return Matrix(reduce(add, shares), arithmetic(self.dtype), self.device), result
+        loss = allocate(self.device, self._number)
+        with np.errstate(over="ignore"):
+            self.device.write(loss.buffer, self._number.dtype.type(reduce(add, shares)).tobytes())
+        return wrap(loss), result

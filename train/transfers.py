@@ -28,8 +28,6 @@ class MpiRanks(Meetings):
         self._data = comm.Dup()
         self._is_gpu_aware = is_gpu_aware
         self._staging = np.empty(0, UINT8)
-        #: What this rank has handed to MPI: the messages with values, and their bytes.
-        self.messages = self.nbytes = 0
 
     def check_device(self, device: Device) -> None:
         if self._is_gpu_aware and device.info.memory == "opaque":
@@ -40,7 +38,6 @@ class MpiRanks(Meetings):
         device, buffer, nbytes = view.device, view.buffer, view.layout.nbytes
         if not nbytes or self.size == 1:
             return
-        self.messages, self.nbytes = self.messages + 1, self.nbytes + nbytes
         if device.info.memory == "host" or self._is_gpu_aware:
             # MPI knows nothing of the device's queue.
             device.synchronize()

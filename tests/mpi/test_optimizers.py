@@ -33,7 +33,7 @@ def test_four_ranks(tmp_path):
 
 def test_torch_tensors(tmp_path):
     need("torch")
-    run_cases(2, tmp_path, "libraries.torch_tensors")
+    run_cases(2, tmp_path, "libraries.torch_tensors", "libraries.torch_tensors_tied_later")
 
 
 def test_pocl(tmp_path):

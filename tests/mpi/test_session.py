@@ -223,16 +223,16 @@ def test_a_checkpoint_goes_on_under_any_number_of_ranks(tmp_path):
 def test_ranks_that_differ_are_refused_by_the_first_difference(tmp_path):
     open_backend("cpu")
     script = """
-    def attempt(name, act=nn.ReLU, p=0.5, loss=nn.MSELoss, width=4, **options):
+    def attempt(name, act=nn.ReLU, p=0.5, loss=nn.MSELoss, width=4, shift=0, **options):
         try:
             layers = nn.Linear(16, width, device='cpu'), act(), nn.Dropout(p), nn.Linear(width, 16, device='cpu')
             model, x = nn.Sequential(*layers), data(20)[0].reshape(20, 16)
             optimizer = tercet.optim.SGD(model.parameters(), lr=0.1, communicator=world)
-            tercet.TrainingSession(model, loss(), optimizer, **options).run([(x, x)])
+            tercet.TrainingSession(model, loss(), optimizer, **options).run([(x, x + shift)])
         except ValueError as error:
             found[name] = str(error)
 
-    for name, value in dict(act=nn.Tanh, p=0.25, loss=nn.HuberLoss, width=5, seed=1, batch_size=4).items():
+    for name, value in dict(act=nn.Tanh, p=0.25, loss=nn.HuberLoss, width=5, seed=1, batch_size=4, shift=1).items():
         attempt(name, **({name: value} if world.rank == 2 else {}))
     """
     found = found_by_ranks(3, tmp_path, script)
@@ -242,6 +242,7 @@ def test_ranks_that_differ_are_refused_by_the_first_difference(tmp_path):
         "loss": "the loss: rank 0 has MSELoss",
         "width": "(5, 16)",
         "seed": "the session's seed: rank 0 has 0, and rank 2 has 1",
+        "shift": "give every rank the same data",
         "batch_size": "the size of the global batch: rank 0 has 20, and rank 2 has 4",
     }.items():
         assert words in str(same_on_all(found, case))
