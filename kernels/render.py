@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from .dialects import DIALECTS, SPELLINGS, WRAPPING, literal, value_type
-from .dtypes import FLOAT32, DType
+from .dtypes import BOOL, FLOAT32, DType
 from .graph import Value
 
 
@@ -27,6 +27,7 @@ class Printer:
     def __init__(self, dialect: str) -> None:
         self.dialect = DIALECTS[dialect]
         self._names: dict[Value, str] = {}
+        self._tested: set[Value] = set()
 
     def name(self, node: Value) -> str:
         if node.op == "const":
@@ -34,6 +35,11 @@ class Printer:
         return self._names.setdefault(node, f"t{len(self._names)}")
 
     def declare(self, nodes: Iterable[Value]) -> list[str]:
+        nodes = list(nodes)
+        if self.dialect is DIALECTS["c"]:
+            # Where the result of a select is compared, GCC makes branches of it, and then no SIMD at all.
+            compared = (arg for node in nodes if node.dtype == BOOL for arg in node.args)
+            self._tested |= {arg for arg in compared if arg.op == "select" and arg.dtype == FLOAT32}
         return [
             f"const {value_type(node.dtype)} {self.name(node)} = {self._expression(node)};"
             for node in nodes
@@ -66,6 +72,8 @@ class Printer:
         if node.op == "select" and node.dtype.itemsize == 4 and any(map(_is_zero, node.args[1:])):
             mask, kept = (f"-{args[0]}", args[1]) if _is_zero(node.args[2]) else (f"({args[0]} - 1)", args[2])
             return f"as_f32(as_u32({kept}) & {mask})" if node.is_float else f"{kept} & {mask}"
+        if node in self._tested:
+            return f"as_f32((as_u32({args[1]}) & -{args[0]}) | (as_u32({args[2]}) & ({args[0]} - 1)))"
         if node.op in WRAPPING and node.dtype.kind == "i":
             return f"({kind})({SPELLINGS[node.op].format(*(f'(u{kind[1:]}){arg}' for arg in args))})"
         suffix = self.dialect.float32_suffix if node.dtype == FLOAT32 else ""

@@ -12,6 +12,7 @@ from ..matrix.fused import FusedKernel, kernel
 from ..matrix.matrix import Matrix
 from .arrays import as_gradient, empty_like, saved, wide
 from .layer import Layer
+from .pooling import MaxPool2d
 
 
 class _Elementwise(Layer):
@@ -36,6 +37,10 @@ class ReLU(_Elementwise):
 
     _function = kernel(lambda x: where(x < 0, 0, x))
     _chain = kernel(lambda g, y: where(y <= 0, 0, g))
+
+    def _may_follow(self, other: Layer) -> bool:
+        # A window with no positive value gives zero and passes no gradient, whichever of its values wins.
+        return type(self) is ReLU and type(other) is MaxPool2d
 
 
 class Sigmoid(_Elementwise):

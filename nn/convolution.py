@@ -109,18 +109,14 @@ class Conv2d(Layer):
         self._output = from_channels_last(y, self.layout)
         return self._output
 
-    def _backward_to_parameters(self, gradient: Matrix) -> None:
-        if type(self).backward is Conv2d.backward:
-            self._fill_gradients(gradient)
-        else:
-            self.backward(gradient)
-
     def _fill_gradients(self, gradient: Matrix) -> Matrix:
         g = channels_last(as_gradient(self, gradient, saved(self, "_output")), self.layout)
         patches = self._windows.view(self._padded, self._windows.counts(self._image))
         gradient_of(self.weight)[...] = _contract(patches.transpose(3, 4, 5, 0, 1, 2), g).transpose(3, 2, 0, 1)
         if self.bias is not None:
-            g.sum((0, 1, 2), out=gradient_of(self.bias))
+            # Whole rows of pixels first: a pixel's few channels would leave SIMD lanes idle.
+            total = g.sum((0, 1), arithmetic(g.dtype)).sum(0)
+            gradient_of(self.bias)[...] = total
         return g
 
     def backward(self, gradient: Matrix) -> Matrix:

@@ -37,9 +37,22 @@ class Layer(HasOptions):
         """From the gradient of the last output, set each parameter's `.grad` and return the gradient of the input."""
         raise NotImplementedError(f"{type(self).__name__} defines no backward(gradient)")
 
+    def _forward_to_train(self, x: Matrix) -> Matrix:
+        """The forward pass where nobody will call an inner layer's `backward` by hand."""
+        return self(x)
+
     def _backward_to_parameters(self, gradient: Matrix) -> None:
-        """`backward` where nobody wants the input's gradient."""
-        self.backward(gradient)
+        """`backward` where nobody wants the input's gradient. A subclass's own `backward` is never passed over."""
+        owner = next(kind for kind in type(self).__mro__ if "backward" in vars(kind))
+        (self._fill_gradients if "_fill_gradients" in vars(owner) else self.backward)(gradient)
+
+    def _fill_gradients(self, gradient: Matrix) -> object:
+        """The part of `backward` that sets each parameter's `.grad`."""
+        return self.backward(gradient)
+
+    def _may_follow(self, other: Layer) -> bool:
+        """Whether running this layer after the next one instead gives the same results for less work."""
+        return False
 
     def _initialize(self, key: int) -> None:
         """Draw this layer's own parameters."""
@@ -212,6 +225,9 @@ def place_rows(model: Layer, first: int, count: int) -> None:
 class Sequential(Layer):
     """Layers one after another: `Sequential(a, b)` names them "0" and "1", and `Sequential(fc=a, act=b)` as given."""
 
+    #: The layers that ran after their successors in the last pass.
+    _swaps: tuple[int, ...] = ()
+
     def __init__(self, /, *layers: Layer, **named: Layer) -> None:
         self._layers = {str(position): layer for position, layer in enumerate(layers)}
         for name, layer in named.items():
@@ -227,20 +243,33 @@ class Sequential(Layer):
         return iter(self._layers.items())
 
     def forward(self, x: Matrix) -> Matrix:
+        self._swaps = ()
         for layer in self._layers.values():
             x = layer(x)
         return x
 
+    def _forward_to_train(self, x: Matrix) -> Matrix:
+        if any(getattr(type(self), name) is not vars(Sequential)[name] for name in ("forward", "backward")):
+            return self(x)
+        layers = list(self._layers.values())
+        self._swaps = tuple(at for at in range(len(layers) - 1) if layers[at]._may_follow(layers[at + 1]))
+        for layer in self._as_run():
+            x = layer._forward_to_train(x)
+        return x
+
+    def _as_run(self) -> list[Layer]:
+        layers = list(self._layers.values())
+        for at in self._swaps:
+            layers[at : at + 2] = layers[at + 1], layers[at]
+        return layers
+
     def backward(self, gradient: Matrix) -> Matrix:
-        for layer in reversed(self._layers.values()):
+        for layer in reversed(self._as_run()):
             gradient = layer.backward(gradient)
         return gradient
 
-    def _backward_to_parameters(self, gradient: Matrix) -> None:
-        if type(self).backward is not Sequential.backward:
-            self.backward(gradient)
-            return
-        layers = list(self._layers.values())
+    def _fill_gradients(self, gradient: Matrix) -> None:
+        layers = self._as_run()
         first = next((position for position, layer in enumerate(layers) if layer.parameters()), None)
         if first is not None:
             for layer in reversed(layers[first + 1 :]):

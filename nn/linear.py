@@ -42,12 +42,6 @@ class Linear(Layer):
             y += self.bias
         return y
 
-    def _backward_to_parameters(self, gradient: Matrix) -> None:
-        if type(self).backward is Linear.backward:
-            self._fill_gradients(gradient)
-        else:
-            self.backward(gradient)
-
     def _fill_gradients(self, gradient: Matrix) -> Matrix:
         x = saved(self, "_input")
         gradient = as_gradient(self, gradient, x, (*x.shape[:-1], self.out_features))

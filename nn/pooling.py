@@ -1,26 +1,29 @@
-"""Pooling: a reduction over a window view, and back again a scatter in which no two writes meet."""
+"""Pooling: a pass over a window view, and back again a scatter in which no two writes meet."""
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 from functools import cache
-from typing import Any
 
+from ..devices.view import run_map
 from ..kernels import folds
 from ..kernels.dtypes import INT32, DType, arithmetic
-from ..kernels.graph import Value, cast, constant
+from ..kernels.functions import maximum
+from ..kernels.graph import Value, cast, constant, where
+from ..kernels.map import Map
 from ..kernels.reduce import POSITION, Reduction, Totals
 from ..kernels.trace import Trace
 from ..matrix import reductions
-from ..matrix.functions import where
-from ..matrix.fused import kernel
 from ..matrix.matrix import Matrix, wrap
 from .arrays import as_gradient, channels_last, check_layout, from_channels_last, saved
 from .layer import Layer
-from .windows import Windows, as_pair
+from .windows import Pair, Windows, as_pair
 
 _WINDOW_AXES = (3, 4)
+#: So many places of a window can each be an array of one kernel.
+_PLACES = 9
 
 
 class _Pool(Layer):
@@ -51,21 +54,45 @@ class _Pool(Layer):
         self._output = from_channels_last(y, self.layout)
         return self._output
 
-    def _scatter(self, g: Matrix, target: Matrix, place: int, before: Any) -> None:
-        """Write `before` plus the gradient that reaches one place of each window."""
+    def _scatter(self, g: Matrix, targets: list[Matrix], places: list[int], adds: bool) -> None:
+        """Write, or add, the gradient that reaches these places of each window."""
         raise NotImplementedError
+
+    def _apart(self) -> Iterator[list[Pair]]:
+        """The places of a window, in sets that lie within one stride, and so are no other window's in that set."""
+        rows, columns = (
+            [range(first, min(first + stride, size)) for first in range(0, size, stride)]
+            for size, stride in zip(self.kernel_size, self.stride)
+        )
+        for block in itertools.product(rows, columns):
+            places = list(itertools.product(*block))
+            yield from (places[first : first + _PLACES] for first in range(0, len(places), _PLACES))
 
     def backward(self, gradient: Matrix) -> Matrix:
         g = channels_last(as_gradient(self, gradient, saved(self, "_output")), self.layout)
-        # It is read once for every place in a window, so it had better lie as the result does.
-        g = g if g._view.layout.is_dense else g.copy()
-        whole, inside = self._windows.frame(self._image, 0)
+        whole, inside = self._windows.frame(self._image, None if self._windows.are_tiles(self._image) else 0)
         patches = self._windows.view(whole, self._windows.counts(self._image))
-        for place, (row, column) in enumerate(itertools.product(*map(range, self.kernel_size))):
-            target = patches[:, :, :, row, column]
+        for places in self._apart():
             # Only past the stride can an earlier window have reached the same elements.
-            self._scatter(g, target, place, 0.0 if row < self.stride[0] and column < self.stride[1] else target)
+            adds = places[0][0] >= self.stride[0] or places[0][1] >= self.stride[1]
+            numbers = [row * self.kernel_size[1] + column for row, column in places]
+            self._scatter(g, [patches[:, :, :, row, column] for row, column in places], numbers, adds)
         return from_channels_last(inside, self.layout)
+
+
+@cache
+def _largest_of_few(dtype: DType, count: int) -> Map:
+    """Streams: each place of the windows, their largest value, and its place."""
+    trace = Trace()
+    largest, winner = trace.stream(dtype).load(), constant(0, INT32)
+    for place in range(1, count):
+        value = trace.stream(dtype).load()
+        # The first NaN wins, and then the first of equal values.
+        wins = (largest == largest) & ~(value <= largest)
+        largest, winner = where(wins, value, largest), maximum(winner, cast(wins, INT32) * place)
+    trace.stream(dtype).store(largest)
+    trace.stream(INT32).store(winner)
+    return Map(trace)
 
 
 @cache
@@ -79,8 +106,20 @@ def _largest_and_place(dtype: DType) -> Reduction:
     return Reduction(lambda trace: [trace.stream(dtype).load(), cast(POSITION, INT32)], fold, finish)
 
 
-_to_the_winner = kernel(lambda before, g, winner, place: before + where(winner == place.astype("int32"), g, 0))
-_to_all = kernel(lambda before, g, count: before + g / count)
+@cache
+def _scattering(dtype: DType, count: int, adds: bool, is_max: bool) -> Map:
+    """Streams: the gradient, for a maximum the winners, and the targets. Scalars: their places, or else a divisor."""
+    trace = Trace()
+    g = trace.stream(dtype).load()
+    if is_max:
+        winner = trace.stream(INT32).load()
+        shares = [where(winner == trace.scalar(INT32), g, 0) for _ in range(count)]
+    else:
+        shares = [g / trace.scalar(g.dtype)] * count
+    for share in shares:
+        target = trace.stream(dtype)
+        target.store(target.load() + share if adds else share)
+    return Map(trace)
 
 
 class MaxPool2d(_Pool):
@@ -88,11 +127,18 @@ class MaxPool2d(_Pool):
 
     def forward(self, x: Matrix) -> Matrix:
         patches = self._patches(x, -math.inf)
-        y, self._winners = map(wrap, reductions.reduce(_largest_and_place(x.dtype), [patches._view], _WINDOW_AXES))
+        if math.prod(self.kernel_size) > _PLACES:
+            found = reductions.reduce(_largest_and_place(x.dtype), [patches._view], _WINDOW_AXES)
+            y, self._winners = map(wrap, found)
+        else:
+            places = [patches[:, :, :, row, column] for row, column in itertools.product(*map(range, self.kernel_size))]
+            y, self._winners = (Matrix.empty(places[0].shape, dtype, x.device) for dtype in (x.dtype, INT32))
+            run_map(_largest_of_few(x.dtype, len(places)), [array._view for array in (*places, y, self._winners)])
         return self._finish(y)
 
-    def _scatter(self, g: Matrix, target: Matrix, place: int, before: Any) -> None:
-        _to_the_winner(before, g, self._winners, place, out=target)
+    def _scatter(self, g: Matrix, targets: list[Matrix], places: list[int], adds: bool) -> None:
+        arrays = [array._view for array in (g, self._winners, *targets)]
+        run_map(_scattering(g.dtype, len(targets), adds, True), arrays, places)
 
 
 class AvgPool2d(_Pool):
@@ -101,5 +147,6 @@ class AvgPool2d(_Pool):
     def forward(self, x: Matrix) -> Matrix:
         return self._finish(self._patches(x, 0).mean(_WINDOW_AXES))
 
-    def _scatter(self, g: Matrix, target: Matrix, place: int, before: Any) -> None:
-        _to_all(before, g, float(math.prod(self.kernel_size)), out=target)
+    def _scatter(self, g: Matrix, targets: list[Matrix], places: list[int], adds: bool) -> None:
+        arrays = [array._view for array in (g, *targets)]
+        run_map(_scattering(g.dtype, len(targets), adds, False), arrays, [float(math.prod(self.kernel_size))])

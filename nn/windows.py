@@ -37,6 +37,11 @@ class Windows(NamedTuple):
         )
         return down, across
 
+    def are_tiles(self, image: Matrix) -> bool:
+        """Whether the windows cover each element of the padded image exactly once."""
+        lengths = (image.shape[1 + n] + 2 * self.padding[n] for n in (0, 1))
+        return self.size == self.stride and not any(length % size for length, size in zip(lengths, self.size))
+
     def image(self, x: Matrix, layout: str, layer: object, channels: int | None = None) -> Matrix:
         """The input as an (N, H, W, C) view, after checking it."""
         argument = f"the input of {type(layer).__name__}"
@@ -48,10 +53,12 @@ class Windows(NamedTuple):
             raise ValueError(f"{argument}: got shape {x.shape}, which is smaller than a window of {self.size}")
         return image
 
-    def frame(self, image: Matrix, value: float) -> tuple[Matrix, Matrix]:
-        """An array full of `value` with the image's shape plus the padding, and its view without that."""
+    def frame(self, image: Matrix, value: float | None) -> tuple[Matrix, Matrix]:
+        """An array of the image's shape plus the padding, full of `value` if any, and its view without the padding."""
         (batch, height, width, channels), (top, left) = image.shape, self.padding
-        whole = Matrix.full((batch, height + 2 * top, width + 2 * left, channels), value, image.dtype, image.device)
+        whole = Matrix.empty((batch, height + 2 * top, width + 2 * left, channels), image.dtype, image.device)
+        if value is not None:
+            whole[...] = value
         return whole, whole[:, top : top + height, left : left + width]
 
     def padded(self, image: Matrix, value: float) -> Matrix:

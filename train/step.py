@@ -118,7 +118,7 @@ class TrainingStep:
         return shape
 
     def _forward_and_backward(self, shape: _Shape) -> Matrix:
-        prediction = self._model(shape.x)
+        prediction = self._model._forward_to_train(shape.x)
         loss = self._loss(prediction, shape.y)
         if not isinstance(loss, Matrix) or loss.shape != ():
             raise TypeError(f"{type(self._loss).__name__}.forward: got {loss!r}, expected a Matrix with no axes")

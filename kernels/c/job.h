@@ -55,12 +55,20 @@ OUTLINE i64 locate(WORDS walk, i64 index) {
     UNROLL for (int i = 0; i < LANES; i += 64 / sizeof(type)) PREFETCH(m##n + start + 2 * LANES + i); \
     SHORT_SIMD for (int i = 0; i < count; i++) a##n[i] = m##n[start + i];
 #define WRITE_WIDENED(type, n) SHORT_SIMD for (int i = 0; i < count; i++) m##n[start + i] = (type)a##n[i];
-#define EACH_ROW(type, n, copy) { \
+#define EACH_ROW(type, n, target, source, copy) { \
     const i64 length = walk##n[1], stride = walk##n[2]; \
     const i64 height = walk##n[0] > 1 ? walk##n[3] : 1, pitch = walk##n[0] > 1 ? walk##n[4] : 0; \
     i64 skipped = start % length, y = start / length % height; \
     GLOBAL type *row = m##n + locate(walk##n, start); \
-    for (int done = 0;; skipped = 0) { \
+    /* Short rows, such as a pixel's channels, go in pieces of a fixed size, which need no loop of their own. */ \
+    if (stride == 1 && (length | skipped | count) % 16 == 0) for (int done = 0;;) { \
+        type piece[16]; \
+        UNROLL for (int i = 0; i < 16; i++) piece[i] = source; \
+        UNROLL for (int i = 0; i < 16; i++) target = piece[i]; \
+        if ((done += 16) == count) break; \
+        if (row += 16, (skipped += 16) < length) continue; \
+        if (skipped = 0, ++y < height) row += pitch - length; else y = 0, row = m##n + locate(walk##n, start + done); \
+    } else for (int done = 0;; skipped = 0) { \
         type *lanes = a##n + done; \
         const int run = (int)MIN(length - skipped, (i64)(count - done)); \
         copy \
@@ -68,11 +76,11 @@ OUTLINE i64 locate(WORDS walk, i64 index) {
         if (++y < height) row += pitch - skipped * stride; else y = 0, row = m##n + locate(walk##n, start + done); \
     } \
 }
-#define READ_STRIDED(type, n) OPEN_STRIDED(type, n) EACH_ROW(type, n, \
+#define READ_STRIDED(type, n) OPEN_STRIDED(type, n) EACH_ROW(type, n, a##n[done + i], row[i], \
     if (stride == 0) { const type value = *row; for (int i = 0; i < run; i++) lanes[i] = value; } \
     else if (stride == 1) for (int i = 0; i < run; i++) lanes[i] = row[i]; \
     else for (int i = 0; i < run; i++) lanes[i] = row[i * stride];)
-#define WRITE_STRIDED(type, n) EACH_ROW(type, n, \
+#define WRITE_STRIDED(type, n) EACH_ROW(type, n, row[i], a##n[done + i], \
     if (stride == 1) for (int i = 0; i < run; i++) row[i] = lanes[i]; \
     else for (int i = 0; i < run; i++) row[i * stride] = lanes[i];)
 
