@@ -7,8 +7,8 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ..kernels.kernel import ENTRY, Kernel, Launch
 from . import processor
@@ -32,19 +32,12 @@ def default_threads() -> int:
     return int(text)
 
 
-class _Commands:
-    """An array of pool.c's `command` structs, and whatever they point to."""
+class NativeCommands(partial[None]):
+    """Runs an array of pool.c's `command` structs, with no Python in between."""
 
-    __slots__ = ("count", "held", "run_all", "structs")
-
-    def __init__(self, run_all: Any, structs: bytes, count: int, held: object) -> None:
-        self.run_all = run_all
-        self.structs = structs
-        self.count = count
-        self.held = held
-
-    def __call__(self) -> None:
-        self.run_all(self.structs, self.count)
+    __slots__ = ("held",)
+    #: Whatever the structs point to.
+    held: object
 
 
 class CpuDevice(HostDevice):
@@ -85,11 +78,15 @@ class CpuDevice(HostDevice):
     def bind(self, program: int, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:
         addresses, held = addresses_and_handles(buffers)
         table = launch.table(addresses, scalars)
-        command = _pack_command(program, id(table) + _BYTES_OFFSET, launch.groups, launch.work)
-        return _Commands(self._run_all, command, 1, (table, held))
+        packed = _pack_command(program, id(table) + _BYTES_OFFSET, launch.groups, launch.work)
+        command = NativeCommands(self._run_all, packed, 1)
+        command.held = table, held
+        return command
 
     def batch(self, commands: Sequence[Command]) -> Command:
-        own = [command for command in commands if isinstance(command, _Commands)]
+        own = [command for command in commands if isinstance(command, NativeCommands)]
         if len(own) < len(commands):
             return super().batch(commands)
-        return _Commands(self._run_all, b"".join(c.structs for c in own), sum(c.count for c in own), own)
+        joined = NativeCommands(self._run_all, b"".join(c.args[0] for c in own), sum(c.args[1] for c in own))
+        joined.held = own
+        return joined

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-import signal
 import threading
 from typing import Any, ClassVar
+
+try:
+    # The public module looks each handler up in an enumeration, which takes ten times as long as setting it.
+    import _signal as signal  # type: ignore[import-not-found]
+except ImportError:
+    import signal
 
 #: How many presses it takes to interrupt at once: the data source, a callback, and anything else.
 AT_ONCE, WHEN_REPEATED, NEVER = 1, 2, 1 << 62

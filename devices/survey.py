@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from array import array as words_array
 from collections.abc import Callable
 from functools import cache
 from operator import attrgetter
@@ -17,6 +18,9 @@ from .registry import opened_devices
 from .view import View
 
 _WORDS_PER_ARRAY = 20
+#: From survey.c: the words before the addresses, and the flag for a changed layout.
+_HEAD, _NEW_LAYOUTS = 7, 2
+_new = tuple.__new__
 
 
 class Survey(NamedTuple):
@@ -70,20 +74,30 @@ class Surveyor:
         self._count = count
         cpu = next((device for device in opened_devices() if isinstance(device, CpuDevice)), None)
         self._native = cpu and _native_survey(cpu)
-        self._room = count * _WORDS_PER_ARRAY + 256
         self._words: Any = None
+        self._address = 0
+        self._last: Survey | None = None
         #: The layouts of the last list of tensors and, once they have come twice, PyTorch's own check for them.
         self._tensor_layouts: Any = None
         self._tensor_check: Callable[..., bool] | None = None
 
-    def __call__(self, arrays: list[Any]) -> Survey:
+    def survey(self, arrays: list[Any]) -> Survey:
+        """While NumPy arrays stay as they are, this gives the very same object."""
         if self._native and (type(arrays[0]) is np.ndarray or arrays[0] is None):
             if self._words is None:
-                self._words = (ctypes.c_int64 * self._room)()
-                self._view = memoryview(self._words).cast("B").cast("q")
-            used = self._native(arrays, self._count, self._words, self._room)
-            if used >= 0:
-                return Survey(self._view[self._count : used].tobytes(), self._view[: self._count].tolist())
+                self._words, self._address = _new_words(self._count, self._count * _WORDS_PER_ARRAY + 256)
+            # Put aside, since an interrupt after the call would leave it out of date.
+            last, self._last = self._last, None
+            news = self._native(arrays, self._address)
+            if news == 0 and last is not None:
+                self._last = last
+                return last
+            if news >= 0:
+                words, end = self._words, _HEAD + self._count
+                is_alike = last is not None and not news & _NEW_LAYOUTS
+                layouts = last.layouts if last and is_alike else words[end : _HEAD + words[_HEAD - 1]].tobytes()
+                self._last = found = _new(Survey, (layouts, words[_HEAD:end].tolist()))
+                return found
         try:
             if self._tensor_check is not None and self._tensor_check(*arrays):
                 return Survey(self._tensor_layouts, list(map(self._tensor_layouts[0].data_ptr, arrays)))
@@ -130,24 +144,23 @@ def _has_tensor_check() -> bool:
         return False
 
 
-@cache
-def _native_survey(cpu: CpuDevice) -> Callable[..., int] | None:
-    """survey.c, if it reads this Python's and this NumPy's objects correctly."""
-    prototype = ctypes.PYFUNCTYPE(
-        ctypes.c_int64, ctypes.py_object, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p
-    )
-    function = prototype(("tercet_survey", cpu.runtime))
+def _new_words(count: int, room: int) -> tuple[memoryview, int]:
+    """The struct that survey.c fills, and its address."""
     get_item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value or 0
-    python = (ctypes.c_ssize_t * 4)(get_item, object.__basicsize__, id(np.ndarray), id(None))
+    words = words_array("q", [get_item, object.__basicsize__, id(np.ndarray), id(None), count, room, 0])
+    words.frombytes(bytes(8 * room))
+    return memoryview(words), words.buffer_info()[0]
 
-    def survey(arrays: list[Any], count: int, words: Any, room: int) -> int:
-        return function(arrays, count, words, room, python)  # type: ignore[no-any-return]
 
+@cache
+def _native_survey(cpu: CpuDevice) -> Callable[[list[Any], int], int] | None:
+    """survey.c, if it reads this Python's and this NumPy's objects correctly."""
+    survey = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(("tercet_survey", cpu.runtime))
     # Checked in Python first, where a wrong guess about the struct cannot follow a wild pointer.
     sample = np.empty((3, 5), np.float32)
     fields = (ctypes.c_ssize_t * 7).from_address(id(sample) + object.__basicsize__)
     if (fields[0], fields[5]) != (sample.ctypes.data, id(sample.dtype)):
         return None
-    words = (ctypes.c_int64 * 8)()
-    survey([sample], 1, words, 8)
-    return survey if list(words) == [sample.ctypes.data, 2, id(sample.dtype), 0x500, 3, 20, 5, 4] else None
+    words, address = _new_words(1, 8)
+    survey([sample], address)
+    return survey if words[_HEAD:].tolist() == [sample.ctypes.data, 2, id(sample.dtype), 0x500, 3, 20, 5, 4] else None

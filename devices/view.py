@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from ..kernels.kernel import Kernel, Launch
 from ..kernels.layout import Layout
 from ..kernels.map import Map, Operands
 from . import recording
+from .host import HostDevice
 from .protocol import Buffer, Command, Device, out_of_memory
 
 _ARENA_ALIGNMENT = 64
@@ -144,6 +147,14 @@ def as_host_array(view: View) -> Array:
     array = host_array(view.buffer.address, view.layout, view.buffer.handle)
     array.flags.writeable = view.writeable
     return array
+
+
+def writer(device: Device, buffer: Buffer, nbytes: int) -> Callable[[bytes], object]:
+    """`device.write` for one place that is filled again and again. The caller keeps the buffer."""
+    if device.info.memory == "host" and type(device).write is HostDevice.write:
+        memory = memoryview((ctypes.c_char * nbytes).from_address(buffer.address)).cast("B")
+        return partial(memory.__setitem__, slice(None))
+    return partial(device.write, buffer)
 
 
 def download(view: View) -> Array:

@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 from ..devices.checks import check_count, check_flag, check_number
 from ..kernels.rules import Rule
 from . import state
+from .coefficients import Conditions
 from .guard import Limits
 from .options import COMMON, Group, merged
-from .plan import Conditions
 from .result import StepResult
 from .schedules import Schedule, check_schedule
 from .stepper import Stepper

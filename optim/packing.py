@@ -65,7 +65,7 @@ class Locator:
 
     def __init__(self, parameters: Sequence[Tracked]) -> None:
         self._parameters = parameters
-        self._survey = Surveyor(len(parameters))
+        self._survey = Surveyor(len(parameters)).survey
         self._is_flat = all(parameter.view.device.info.memory != "opaque" for parameter in parameters)
         self._seen: Any = None
         self._layouts: list[Layout | None] = []

@@ -19,8 +19,8 @@ from ..kernels.dtypes import DType, arithmetic
 from ..kernels.layout import Layout
 from ..kernels.rules import Rule
 from ..matrix.matrix import Matrix, wrap
+from .coefficients import Conditions
 from .packing import Located, Locator, Packer, Run, aligned
-from .plan import Conditions
 from .ranks import MESSAGE, Ranks
 from .result import StepResult
 from .stepper import Stepper

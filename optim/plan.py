@@ -5,53 +5,27 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any
 
+from ..devices.cpu import NativeCommands
+from ..devices.interrupts import Interrupts
 from ..devices.overlap import address_space
 from ..devices.protocol import Command, Device
-from ..devices.view import View
+from ..devices.view import View, writer
 from ..kernels.dtypes import DType, arithmetic
 from ..kernels.map import Operands
-from ..kernels.random import name_key, step_key
+from ..kernels.random import name_key
 from ..kernels.rules import Rule
 from ..kernels.trace import Packer
-from ..kernels.update import Signature, Update, coefficient_row, row_packer, state_names, update_map
+from ..kernels.update import Update, row_packer, state_names, update_map
 from .aliasing import ParameterMemory
 from .binding import NO_BUFFER, GradientLaunch
-from .guard import Guard, Limits
-from .options import Group
+from .coefficients import Cohort, Conditions
+from .guard import Guard
 from .result import StepResult
 from .tracked import SCALES, Tracked, as_reals
 
 _UNMEASURED = StepResult()
-
-
-class Conditions(NamedTuple):
-    """What holds for a whole step, in every group."""
-
-    seed: int
-    limits: Limits
-    grad_scale: float = 1.0
-    #: The schedule's factor on every group's rate.
-    rate_factor: float = 1.0
-
-
-class Cohort(NamedTuple):
-    """Parameters of one group with one step count, which share their coefficients."""
-
-    group: Group
-    #: Their count when the plan was made.
-    steps: int
-    signature: Signature
-    length: int
-
-
-def coefficients(rule: type[Rule], group: Group, step: int, now: Conditions) -> tuple[Signature, list[float]]:
-    options = group._options
-    if now.rate_factor != 1.0:
-        options = options | {"lr": options["lr"] * now.rate_factor}
-    is_noisy = options["state_dtype"] is not None or options["rounding"] == "stochastic"
-    return coefficient_row(rule, options, step, now.grad_scale, step_key(now.seed, step) if is_noisy else 0)
 
 
 class _Rows:
@@ -88,9 +62,11 @@ class Plan:
         self.description = describe(gradients)
         #: The steps that have been applied with this plan, which the parameters' own counts do not include yet.
         self.taken = 0
+        #: The result of a step that has been counted but may have been skipped.
+        self.in_doubt: StepResult | None = None
         self._rule = rule
         self._parameters = parameters
-        self._needs_norm = now.limits.need_norm
+        self._limits, self._needs_norm = now.limits, now.limits.need_norm
         active = {at: gradient for at, gradient in enumerate(gradients) if gradient is not None}
         for at, gradient in active.items():
             parameters[at].check_gradient(gradient)
@@ -104,6 +80,7 @@ class Plan:
         kernels = self._sort_by_kernel(active, now)
         for device, rows in self._rows.items():
             rows.buffer = device.allocate(rows.nbytes)
+        self._writes = [(writer(device, rows.buffer, rows.nbytes), rows.packers) for device, rows in self._rows.items()]
         for (device, spec), members in kernels.items():
             self._add_launches(device, spec, members, active)
 
@@ -119,7 +96,7 @@ class Plan:
         self._addresses: list[int] | None = None
         self._commands: list[Command] = []
         self._known: list[Any] = []
-        self._known_commands: list[list[Command]] = []
+        self.known_commands: list[list[Command]] = []
 
     def _sort_by_kernel(
         self, active: Mapping[int, View], now: Conditions
@@ -132,8 +109,7 @@ class Plan:
             group, device, dtype = parameter.group, parameter.view.device, parameter.view.layout.dtype
             number = numbers.setdefault((id(group), parameter.steps), len(numbers))
             if number == len(self._cohorts):
-                signature, row = coefficients(self._rule, group, parameter.steps + 1, now)
-                self._cohorts.append(Cohort(group, parameter.steps, signature, len(row)))
+                self._cohorts.append(Cohort(self._rule, group, parameter.steps, now))
             cohort, options = self._cohorts[number], group._options
             spec = Update(
                 self._rule,
@@ -168,19 +144,18 @@ class Plan:
 
     def rows(self, now: Conditions) -> list[list[float]] | None:
         """Each cohort's coefficients for the next step, or None if it calls for other kernels."""
-        if self._needs_norm != now.limits.need_norm:
+        if now.limits is not self._limits and self._needs_norm != now.limits.need_norm:
             return None
         rows = []
-        for group, steps, planned, _ in self._cohorts:
-            signature, row = coefficients(self._rule, group, steps + self.taken + 1, now)
-            if signature != planned:
+        for cohort in self._cohorts:
+            if (row := cohort.row(self.taken, now)) is None:
                 return None
             rows.append(row)
         return rows
 
     def commands_at(self, addresses: list[int]) -> list[Command] | None:
         """The commands for gradients of the planned layouts, or None if one may lie in a parameter's memory."""
-        if addresses != self._addresses:
+        if addresses is not self._addresses and addresses != self._addresses:
             for positions, are_clear in self._gap_tests:
                 own = addresses if len(positions) == len(addresses) else [addresses[at] for at in positions]
                 if not are_clear(own):
@@ -200,24 +175,33 @@ class Plan:
 
     def remember(self, matrices: Sequence[Any], commands: list[Command]) -> None:
         """Keep the commands until one of these gradients is dropped. A Matrix's memory and layout never change."""
-        kept = self._known_commands = [commands]
+        kept = self.known_commands = [commands]
         self._known = [type(None) if m is None else weakref.ref(m, lambda _: kept.clear()) for m in matrices]
 
     def remembered(self, gradients: Sequence[Any]) -> list[Command] | None:
-        for commands in self._known_commands:
+        for commands in self.known_commands:
             if all(map(is_, gradients, [reference() for reference in self._known])):
                 return commands
         return None
 
     def run(self, rows: Sequence[Sequence[float]], commands: Sequence[Command], now: Conditions) -> StepResult:
-        for device, place in self._rows.items():
-            device.write(place.buffer, b"".join([pack(rows[cohort]) for cohort, pack in place.packers]))
+        for write, packers in self._writes:
+            if len(packers) == 1:
+                write(packers[0][1](rows[packers[0][0]]))
+            else:
+                write(b"".join([pack(rows[cohort]) for cohort, pack in packers]))
         if self._guard is None:
-            result = StepResult(0.0) if self._needs_norm else _UNMEASURED
+            result, in_doubt = StepResult(0.0) if self._needs_norm else _UNMEASURED, None
         else:
             result = self._guard.decide(commands[: self._norm_launches], now.limits, now.grad_scale)
-            commands = commands[self._norm_launches :]
-        for command in commands:
+            commands, in_doubt = commands[self._norm_launches :], result if now.limits.skip_nonfinite else None
+        if len(commands) == 1 and type(command := commands[0]) is NativeCommands:
+            # Python looks for Ctrl-C after a call, so nothing can come between these lines.
+            self.taken, self.in_doubt = self.taken + 1, in_doubt
             command()
-        self.taken += 1
+            return result
+        with Interrupts():
+            for command in commands:
+                command()
+            self.taken, self.in_doubt = self.taken + 1, in_doubt
         return result

@@ -24,9 +24,9 @@ from ..kernels.layout import Layout, Shape
 from ..kernels.rules import Rule
 from ..kernels.trace import BLOCK
 from ..matrix.matrix import Matrix, wrap
+from .coefficients import Conditions
 from .packing import ALIGNMENT, Located, Packer, Run, aligned, bind_copies, run_of
 from .parallel import ParallelStepper
-from .plan import Conditions
 from .ranks import MESSAGE, Ranks
 from .result import StepResult
 from .tracked import SCALES, Tracked, as_reals

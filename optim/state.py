@@ -14,9 +14,9 @@ from ..devices.view import download
 from ..kernels.layout import Layout
 from ..kernels.update import coefficient_row, state_names
 from . import schedules
+from .coefficients import Conditions
 from .guard import Limits
 from .options import Group, merged
-from .plan import Conditions
 from .tracked import SCALES, Tracked, allocate_state, is_array, listing, mismatched_names
 
 if TYPE_CHECKING:

@@ -10,13 +10,15 @@ import numpy as np
 
 from ..devices import recording
 from ..devices.foreign import is_instance, mark_written, pytorch_threads
+from ..devices.interrupts import Interrupts
 from ..devices.protocol import Command
 from ..devices.survey import Survey, Surveyor
 from ..devices.view import download
 from ..kernels.rules import Rule
 from ..kernels.update import state_names
 from ..matrix.matrix import wrap
-from .plan import Conditions, Plan, coefficients, describe
+from .coefficients import Conditions, coefficients
+from .plan import Plan, describe
 from .result import StepResult
 from .tracked import Tracked, allocate_state, as_reals, check_distinct, gradient_view
 
@@ -38,8 +40,7 @@ class Stepper:
         self.parameters: list[Tracked] = []
         self._steps = 0
         self._plan: Plan | None = None
-        #: The result of a step that has been counted but may have been skipped.
-        self._in_doubt: StepResult | None = None
+        self._layouts_seen: Any = None
         self._is_watching = False
         self._borrow_threads: Callable[[bool], object] | None = None
 
@@ -60,11 +61,11 @@ class Stepper:
     def steps(self) -> int:
         """The steps that have been applied. This waits for the last one if it could be skipped."""
         plan = self._plan
-        if self._in_doubt is not None:
-            if plan is not None and self._in_doubt.skipped:
-                plan.taken -= 1
-            self._in_doubt = None
-        return self._steps + (plan.taken if plan is not None else 0)
+        if plan is None:
+            return self._steps
+        if plan.in_doubt is not None:
+            plan.taken, plan.in_doubt = plan.taken - plan.in_doubt.skipped, None
+        return self._steps + plan.taken
 
     def set_steps(self, count: int) -> None:
         self.forget_plan()
@@ -72,11 +73,11 @@ class Stepper:
 
     def forget_plan(self) -> None:
         """Afterwards each parameter's own step count is up to date."""
-        self._steps = self.steps
-        if self._plan is not None:
-            for parameter in self._plan.active:
-                parameter.steps += self._plan.taken
-        self._plan = None
+        if (plan := self._plan) is not None:
+            with Interrupts():
+                self._steps, self._plan = self.steps, None
+                for parameter in plan.active:
+                    parameter.steps += plan.taken
 
     def settle(self, now: Conditions) -> None:
         """Bring every parameter's count and state up to date."""
@@ -129,35 +130,34 @@ class Stepper:
         return self._take(gradients, now)
 
     def _look(self) -> None:
-        recording.forbid("an optimizer's step")
-        if self._in_doubt is not None:
+        if recording.current.commands is not None:
+            recording.forbid("an optimizer's step")
+        if self._plan is not None and self._plan.in_doubt is not None:
             _ = self.steps
         if not self._is_watching:
             self._watch()
-        if self._watched:
-            self._follow_parameters()
+        if self._watched and (seen := self._survey_watched(self._watched_arrays)) != self._watched_seen:
+            self._follow_parameters(seen)
 
     def _take(self, gradients: list[Any], now: Conditions) -> StepResult:
         plan, rows, commands = self._steady(gradients, now) or self._prepare(gradients, now)
-        if self._borrow_threads is None:
-            result = plan.run(rows, commands, now)
-        else:
-            try:
-                self._borrow_threads(True)
-                result = plan.run(rows, commands, now)
-            finally:
-                self._borrow_threads(False)
-        if now.limits.skip_nonfinite:
-            self._in_doubt = result
         if self._tensors:
             mark_written(self._tensors)
-        return result
+        if self._borrow_threads is None:
+            return plan.run(rows, commands, now)
+        try:
+            self._borrow_threads(True)
+            return plan.run(rows, commands, now)
+        finally:
+            self._borrow_threads(False)
 
     def _watch(self) -> None:
         # NumPy arrays can turn read-only, and a tensor's memory can be swapped, behind the optimizer's back.
         self._watched = [p for p in self.parameters if isinstance(p.array, np.ndarray) or _is_tensor(p.array)]
         self._watched_arrays = [parameter.array for parameter in self._watched]
-        self._survey_watched, self._survey_gradients = Surveyor(len(self._watched)), Surveyor(len(self.parameters))
+        self._survey_watched, self._survey_gradients = (
+            Surveyor(len(x)).survey for x in (self._watched, self.parameters)
+        )
         self._watched_seen: Survey | None = None
         self._is_watching = True
 
@@ -166,7 +166,7 @@ class Stepper:
         plan = self._plan
         if plan is None:
             return None
-        commands = plan.remembered(gradients)
+        commands = plan.remembered(gradients) if plan.known_commands else None
         if commands is None and plan.is_flat:
             layouts, addresses = self._survey_gradients(gradients)
             commands = plan.commands_at(addresses) if layouts == self._layouts_seen else None
@@ -189,18 +189,15 @@ class Stepper:
             self._borrow_threads = next(filter(None, switches), None)
         commands = plan.commands_for(views)
         # The survey knows dtypes by their addresses, so the description keeps these very ones alive.
-        self._plan, plan.description = plan, description
-        self._layouts_seen: Any = self._survey_gradients(gradients).layouts if plan.is_flat else None
+        layouts: Any = self._survey_gradients(gradients).layouts if plan.is_flat else None
+        self._plan, plan.description, self._layouts_seen = plan, description, layouts
         if all(
             gradient is None or getattr(gradient, "_view", None) is view for gradient, view in zip(gradients, views)
         ):
             plan.remember(gradients, commands)
         return plan, rows, commands
 
-    def _follow_parameters(self) -> None:
-        seen = self._survey_watched(self._watched_arrays)
-        if seen == self._watched_seen:
-            return
+    def _follow_parameters(self, seen: Survey) -> None:
         moved = {}
         for parameter in self._watched:
             was, (now, view) = parameter.original, parameter.look(parameter.view.device)

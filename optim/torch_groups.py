@@ -8,10 +8,10 @@ from typing import Any
 
 from ..devices.checks import check_count, check_flag, check_number
 from ..kernels.update import coefficient_row, state_names
+from .coefficients import Conditions
 from .guard import Limits
 from .optimizer import Optimizer
 from .options import COMMON, Group, merged
-from .plan import Conditions
 
 #: Options of the whole optimizer. Every group holds them, because a state dict has no other place for them.
 SHARED = ("max_grad_norm", "skip_nonfinite", "seed")

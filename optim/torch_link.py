@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from ..devices.foreign import mark_written, view_of
+from ..devices.interrupts import Interrupts
 from ..devices.overlap import find_overlap
 from ..devices.survey import Surveyor
+from .coefficients import Conditions
 from .optimizer import Optimizer
-from .plan import Conditions
 from .result import StepResult
 from .stepper import Stepper
 from .torch_groups import SHARED, GroupReader, conditions
@@ -61,7 +62,7 @@ class Link:
             self._passes.append((stepper := Stepper(rule, is_for_pytorch=True), places))
             stepper.add([self._parameters[at] for at in places], self._now)
         self._has_complex = any(tensor.is_complex() for tensor in self._tensors)
-        self._survey = Surveyor(len(self._tensors))
+        self._survey = Surveyor(len(self._tensors)).survey
         self._surveyed = self._survey(self._tensors) if self._tensors else None
         #: The memory of every `step` tensor, so that one addition counts a step for all.
         self._counts = np.array([parameter.steps for parameter in self._parameters], np.float64)
@@ -118,6 +119,11 @@ class Link:
         )
 
     def step(self, grad_scale: float) -> StepResult:
+        # Ctrl-C must not come between the update and its count.
+        with Interrupts():
+            return self._step(grad_scale)
+
+    def _step(self, grad_scale: float) -> StepResult:
         now = self._now if grad_scale == 1.0 else self._now._replace(grad_scale=grad_scale)
         gradients = list(map(_gradient, self._tensors))
         if self._has_complex:

@@ -7,35 +7,41 @@
 
 typedef struct { char *data; int rank; intptr_t *shape, *strides; void *base, *dtype; int flags; } array_fields;
 typedef void *(*get_item_fn)(void *list, intptr_t index);
+/* `words` holds an address for each item, then words that describe the layouts, `used` in all. */
+typedef struct { int64_t get_item, header, array_type, none, count, room, used, words[]; } survey;
 
 #define ALIGNED_AND_WRITEABLE 0x500
+enum { UNFIT = -1, NEW_ADDRESSES = 1, NEW_LAYOUTS = 2 };
+#define NOTE(place, value, kind) { int64_t *word = &out->words[place]; if (*word != (value)) *word = (value), news |= kind; }
 
-/* Writes an address for each item, then words that describe the layouts. Returns the number of words, or -1 if an
- * item is neither a plain array nor None, or if the words do not fit.
+/* Says what has changed since the last call, or UNFIT if an item is neither a plain array nor None, or the words do not
+ * fit.
  */
-int64_t tercet_survey(void *list, int64_t count, int64_t *out, int64_t room, const intptr_t *python) {
-    const get_item_fn get_item = (get_item_fn)python[0];
-    const intptr_t header = python[1], array_type = python[2], none = python[3];
-    int64_t used = count;
-    for (int64_t i = 0; i < count; i++) {
-        const char *item = get_item(list, i);
-        if ((intptr_t)item == none && used < room) {
-            out[i] = 0;
-            out[used++] = -1;
+int tercet_survey(void *list, survey *out) {
+    const int64_t before = out->used;
+    int64_t used = out->count;
+    int news = before ? 0 : NEW_ADDRESSES;
+    out->used = 0;
+    for (int64_t i = 0; i < out->count; i++) {
+        const char *item = ((get_item_fn)(intptr_t)out->get_item)(list, i);
+        if ((intptr_t)item == out->none && used < out->room) {
+            NOTE(i, 0, NEW_ADDRESSES)
+            NOTE(used++, -1, NEW_LAYOUTS)
             continue;
         }
         /* An object's header ends with its type. */
-        if (((const intptr_t *)(item + header))[-1] != array_type) return -1;
-        const array_fields *array = (const array_fields *)(item + header);
-        if (used + 3 + 2 * array->rank > room) return -1;
-        out[i] = (intptr_t)array->data;
-        out[used++] = array->rank;
-        out[used++] = (intptr_t)array->dtype;
-        out[used++] = array->flags & ALIGNED_AND_WRITEABLE;
+        if (!item || ((const intptr_t *)(item + out->header))[-1] != out->array_type) return UNFIT;
+        const array_fields *array = (const array_fields *)(item + out->header);
+        if (used + 3 + 2 * array->rank > out->room) return UNFIT;
+        NOTE(i, (intptr_t)array->data, NEW_ADDRESSES)
+        NOTE(used++, array->rank, NEW_LAYOUTS)
+        NOTE(used++, (intptr_t)array->dtype, NEW_LAYOUTS)
+        NOTE(used++, array->flags & ALIGNED_AND_WRITEABLE, NEW_LAYOUTS)
         for (int axis = 0; axis < array->rank; axis++) {
-            out[used++] = array->shape[axis];
-            out[used++] = array->strides[axis];
+            NOTE(used++, array->shape[axis], NEW_LAYOUTS)
+            NOTE(used++, array->strides[axis], NEW_LAYOUTS)
         }
     }
-    return used;
+    out->used = used;
+    return used == before ? news : news | NEW_LAYOUTS;
 }

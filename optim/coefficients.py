@@ -1,0 +1,69 @@
+"""The numbers that a step's kernels read, computed on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..kernels.random import step_key
+from ..kernels.rules import Rule
+from ..kernels.update import Signature, coefficient_row
+from .guard import Limits
+from .options import Group
+
+
+class Conditions(NamedTuple):
+    """What holds for a whole step, in every group."""
+
+    seed: int
+    limits: Limits
+    grad_scale: float = 1.0
+    #: The schedule's factor on every group's rate.
+    rate_factor: float = 1.0
+
+
+def _is_noisy(options: Mapping[str, Any]) -> bool:
+    return options["state_dtype"] is not None or options["rounding"] == "stochastic"
+
+
+def coefficients(rule: type[Rule], group: Group, step: int, now: Conditions) -> tuple[Signature, list[float]]:
+    options = group._options
+    if now.rate_factor != 1.0:
+        options = options | {"lr": options["lr"] * now.rate_factor}
+    return coefficient_row(rule, options, step, now.grad_scale, step_key(now.seed, step) if _is_noisy(options) else 0)
+
+
+class Cohort:
+    """Parameters of one group with one step count, which share their coefficients."""
+
+    __slots__ = ("_head", "_is_noisy", "_is_quick", "_now", "_options", "group", "length", "rule", "signature", "steps")
+
+    def __init__(self, rule: type[Rule], group: Group, steps: int, now: Conditions) -> None:
+        self.rule, self.group = rule, group
+        #: Their count when the plan was made.
+        self.steps = steps
+        self.signature, row = coefficients(rule, group, steps + 1, now)
+        self.length = len(row)
+        self._options: object = None
+        self._now: object = None
+        self._head: list[float] = []
+        self._is_noisy = _is_noisy(group._options)
+        # The built-in rules give floats, and switches that follow from the options alone, so those need no check.
+        given = rule.coefficients(group._options, steps + 1) if rule.coefficients.__module__ == Rule.__module__ else {}
+        self._is_quick = bool(given) and all(type(value) in (float, bool) for value in given.values())
+
+    def row(self, taken: int, now: Conditions) -> list[float] | None:
+        """The coefficients after so many steps of the plan, or None if they call for other kernels."""
+        step, options = self.steps + taken + 1, self.group._options
+        if options is self._options and now is self._now:
+            row = self._head + [x for x in self.rule.coefficients(options, step).values() if type(x) is not bool]
+            if self._is_noisy:
+                row[0] = step_key(now.seed, step)
+            return row
+        signature, row = coefficients(self.rule, self.group, step, now)
+        if signature != self.signature:
+            return None
+        if self._is_quick and now.rate_factor == 1.0:
+            self._head = row[: len(row) - sum(switch is None for _, switch in signature)]
+            self._options, self._now = options, now
+        return row
