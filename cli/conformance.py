@@ -1,7 +1,8 @@
 """Check devices against independent references.
 
 The table gives each feature's worst error in units in the last place (ulp), and whether its bits are those of every
-exact device. The exit status is 1 if a case fails.
+exact device. Below it are the checksums of the weights after two short training runs. The exit status is 1 if a case
+fails.
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(whole, indent=2, allow_nan=False))
     else:
         _print_table(reports)
+        _print_checksums(reports)
         for name, reason in unusable.items():
             print(f"{name}: not checked: {reason}")
         for report in reports:
@@ -85,6 +87,9 @@ def _report(device: Device, results: Sequence[Result]) -> dict[str, Any]:
         "passed": all(result.passed for result in results),
         "cases": len(results),
         "features": {name: _summary([result for result in results if result.case.feature == name]) for name in names},
+        "checksums": {
+            result.case.name: dict(zip(("got", "expected"), result.checksums)) for result in results if result.checksums
+        },
         "failures": {str(result.case): result.failure for result in results if not result.passed},
     }
 
@@ -113,6 +118,19 @@ def _print_table(reports: Sequence[dict[str, Any]]) -> None:
     for report in reports:
         title = f"{report['name']} ({'exact' if report['exact'] else 'not exact'})"
         columns.append([title, *map(_cell, report["features"].values())])
+    _print_columns(columns)
+
+
+def _print_checksums(reports: Sequence[dict[str, Any]]) -> None:
+    expected = {run: pair["expected"] for report in reports for run, pair in report["checksums"].items()}
+    if expected:
+        columns = [["checksum", *expected], ["expected", *expected.values()]]
+        for report in reports:
+            columns.append([report["name"], *(report["checksums"].get(run, {}).get("got", "-") for run in expected)])
+        _print_columns(columns)
+
+
+def _print_columns(columns: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in columns]
     for row in zip(*columns):
         print("   ".join(map(str.ljust, row, widths)).rstrip())

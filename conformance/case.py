@@ -23,6 +23,8 @@ class Result:
     error: float
     #: Whether the bits were those of an exact device; None where they were not compared.
     same_bits: bool | None
+    #: After a training run, the checksum of the device's weights and that of an exact device's.
+    checksums: tuple[str, str] | None = None
 
     @property
     def passed(self) -> bool:
@@ -58,8 +60,8 @@ class Case:
                     self._compare_bits(trial, reference)
         except Exception as error:
             failure = str(error) if isinstance(error, Failure) else f"{type(error).__name__}: {error}"
-            return Result(self, failure, trial.worst, trial.same_bits)
-        return Result(self, None, trial.worst, trial.same_bits)
+            return Result(self, failure, trial.worst, trial.same_bits, trial.checksums)
+        return Result(self, None, trial.worst, trial.same_bits, trial.checksums)
 
     def _attempt(self, trial: Trial) -> None:
         try:

@@ -15,6 +15,7 @@ from . import (
     products,
     protocol,
     reductions,
+    runs,
     sampling,
     views,
 )
@@ -33,6 +34,7 @@ _AREAS = (
     optimizers,
     checkpoints,
     layers,
+    runs,
 )
 
 

@@ -46,6 +46,7 @@ class Trial:
         self.same_bits: bool | None = None
         #: The results whose bits are to be compared with the numpy device's.
         self.outputs: list[tuple[str, Array]] = []
+        self.checksums: tuple[str, str] | None = None
 
     def put(self, array: Array, offset: int = 0, *, writable: bool = False) -> Matrix:
         """A guarded copy, `offset` elements past an aligned address. It must stay as it is, unless `writable`."""
@@ -136,6 +137,13 @@ class Trial:
         self._note_bits(not is_wrong.any())
         if is_wrong.any() and self.bare.info.exact:
             raise Failure(_complaint(f"the device claims to be exact, but in {label}", is_wrong, got, expected))
+
+    def compare_checksum(self, got: str, expected: str) -> None:
+        """As `compare_bits`, for a result that is known by its checksum."""
+        self.checksums = got, expected
+        self._note_bits(got == expected)
+        if got != expected and self.bare.info.exact:
+            raise Failure(f"the device claims to be exact, but the weights' checksum is {got}, expected {expected}")
 
     def fetch(self, label: str, result: Matrix | Array, dtype: str, shape: tuple[int, ...]) -> Array:
         got = result.numpy() if isinstance(result, Matrix) else np.asarray(result)

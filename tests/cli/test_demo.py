@@ -8,57 +8,49 @@ import pytest
 import tercet
 from tercet import cli
 from tercet.cli import demo
+from tercet.conformance import runs
 from tests.backends import open_backend
 
-ROW = re.compile(r"^(\S+) .* ([\d.]+)%  ([0-9a-f]{16}) +(yes|no)$", re.MULTILINE)
+ROW = re.compile(r"^(\S+) +(mlp|cnn) .* ([\d.]+)%  ([0-9a-f]{16})  ([0-9a-f]{16})  (.+)$", re.MULTILINE)
 
 
-def test_every_usable_device_learns_and_exact_ones_agree():
+def test_every_usable_device_learns_and_exact_ones_have_the_expected_checksums():
     open_backend("cpu")
-    open_backend("pocl")
+    pocl = str(open_backend("pocl"))
     # A second OpenCL driver would build every kernel once more.
     environment = os.environ | {"RUSTICL_ENABLE": ""}
     done = subprocess.run([sys.executable, "-m", "tercet", "demo"], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    rows = ROW.findall(done.stdout)
-    assert {"cpu", "numpy", "opencl:0"} <= {name for name, *_ in rows}
-    assert all(float(accuracy) > 95 for _, accuracy, _, _ in rows)
-    checksums = [checksum for _, _, checksum, exact in rows if exact == "yes"]
-    assert len(checksums) >= 2 and len(set(checksums)) == 1
+    rows = {(name, model): rest for name, model, *rest in ROW.findall(done.stdout)}
+    for run in runs.RUNS:
+        for name in ("cpu", pocl):
+            assert rows[name, run.model][1:] == [run.checksum, run.checksum, "same"]
+        _, checksum, expected, verdict = rows["numpy", run.model]
+        assert checksum != expected == run.checksum and verdict == "other (not exact)"
+    assert all(float(accuracy) > {"mlp": 95, "cnn": 75}[model] for (_, model), (accuracy, *_) in rows.items())
 
 
-def test_the_checksum_follows_the_weights(monkeypatch):
-    checksums = []
-    for epochs in (1, 1, 2):
-        monkeypatch.setattr(demo, "_EPOCHS", epochs)
-        checksums.append(demo.train(open_backend("cpu")).checksum)
-    assert checksums[0] == checksums[1] != checksums[2]
+def test_an_exact_device_with_other_weights_is_a_failure(monkeypatch, capsys):
+    open_backend("cpu")
+    mlp, cnn = runs.RUNS
+    monkeypatch.setattr(runs, "RUNS", (mlp._replace(epochs=1), cnn))
+    assert cli.main(["demo", "--device", "cpu"]) == 1
+    out, err = capsys.readouterr()
+    assert [row[-1] for row in ROW.findall(out)] == ["WRONG", "same"]
+    assert "other weights" in err and "bit for bit" not in out
 
 
-@pytest.fixture
-def two_exact_devices(monkeypatch):
-    cpu = open_backend("cpu")
-    monkeypatch.setattr(demo, "survey_backends", lambda: [("first", cpu), ("second", cpu)])
+@pytest.mark.parametrize("kind", [tercet.DeviceError, FloatingPointError])
+def test_a_failing_device_does_not_stop_the_others(monkeypatch, capsys, kind):
+    cpu, failing, train = open_backend("cpu"), open_backend("numpy"), runs.Run.train
 
+    def fail_or_train(run, device):
+        if device is failing:
+            raise kind("the driver gave up")
+        return train(run, device)
 
-@pytest.mark.usefixtures("two_exact_devices")
-def test_exact_devices_that_differ_are_a_failure(monkeypatch, capsys):
-    checksums = iter("01")
-    monkeypatch.setattr(demo, "train", lambda _: demo.Outcome(0, 0, 1, next(checksums) * 16))
-    assert cli.main(["demo"]) == 1
-    assert "different weights" in capsys.readouterr().err
-
-
-@pytest.mark.usefixtures("two_exact_devices")
-def test_a_failing_device_does_not_stop_the_others(monkeypatch, capsys):
-    outcomes = [demo.Outcome(0, 0, 1, "0" * 16), None]
-
-    def train(_):
-        if (outcome := outcomes.pop()) is None:
-            raise tercet.DeviceError("the driver gave up")
-        return outcome
-
-    monkeypatch.setattr(demo, "train", train)
+    monkeypatch.setattr(demo, "survey_backends", lambda: [("first", failing), ("second", cpu)])
+    monkeypatch.setattr(runs.Run, "train", fail_or_train)
     assert cli.main(["demo"]) == 1
     out, err = capsys.readouterr()
-    assert len(ROW.findall(out)) == 1 and "the driver gave up" in err
+    assert len(ROW.findall(out)) == 2 and "the driver gave up" in err
