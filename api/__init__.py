@@ -1,6 +1,6 @@
 """Fused optimizers from one kernel definition, with the same bits on CPU, CUDA and OpenCL."""
 
-from . import nn, optim, train
+from . import devices, formats, nn, optim, train
 from .devices import Device, DeviceError
 from .devices.registry import get_device, get_num_threads, list_devices, set_num_threads
 from .formats.calls import average, load, read_weights, save, save_filters
@@ -41,8 +41,10 @@ __all__ = [
     "average",
     "clip",
     "concatenate",
+    "devices",
     "divide",
     "exp",
+    "formats",
     "get_device",
     "get_num_threads",
     "kernel",

@@ -27,12 +27,17 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="tercet", description="Fused optimizers on CPU, CUDA and OpenCL.")
+    # A script that abbreviated a flag would break when a later release adds another with the same start.
+    parser = argparse.ArgumentParser(
+        prog="tercet", description="Fused optimizers on CPU, CUDA and OpenCL.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"tercet {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
         name, description = command.__name__.rpartition(".")[2], command.__doc__ or ""
-        subparser = subparsers.add_parser(name, help=description.partition("\n")[0], description=description)
+        subparser = subparsers.add_parser(
+            name, help=description.partition("\n")[0], description=description, allow_abbrev=False
+        )
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     return parser

@@ -1,6 +1,7 @@
-"""Devices: the protocol that a back end implements, and the built-in back ends."""
+"""What a back end needs: the protocol that it implements, and the types that it is handed."""
 
 from ..kernels.kernel import Kernel, Launch
+from ..kernels.layout import Layout
 from .protocol import Buffer, Command, Device, DeviceError, DeviceInfo
 
-__all__ = ["Buffer", "Command", "Device", "DeviceError", "DeviceInfo", "Kernel", "Launch"]
+__all__ = ["Buffer", "Command", "Device", "DeviceError", "DeviceInfo", "Kernel", "Launch", "Layout"]

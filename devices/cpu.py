@@ -50,7 +50,7 @@ class CpuDevice(HostDevice):
         self._run_all.restype = None
         self.set_threads(threads)
         description = f"{processor.identity()[0]}, compiled by {self._compiler.name}"
-        self.info = DeviceInfo("cpu", description, "host", "cpu", exact=False)
+        self.info = DeviceInfo("cpu", description, memory="host", schedule="cpu", exact=False)
         self.info = replace(self.info, exact=is_exact(self))
 
     def set_threads(self, count: int) -> None:

@@ -133,7 +133,15 @@ class CudaDevice(Device):
         self._target = nvrtc.target_for(10 * properties["major"] + properties["minor"])
         description = f"{properties['name'].decode()}, NVRTC {nvrtc.version()}"
         memory = properties["totalGlobalMem"]
-        self.info = DeviceInfo(f"cuda:{index}", description, "device", "gpu", False, max_buffer=memory, dialect="cuda")
+        self.info = DeviceInfo(
+            f"cuda:{index}",
+            description,
+            memory="device",
+            schedule="gpu",
+            exact=False,
+            max_buffer=memory,
+            dialect="cuda",
+        )
         self.info = replace(self.info, exact=is_exact(self))
 
     def allocate(self, nbytes: int) -> Buffer:

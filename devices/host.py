@@ -103,7 +103,8 @@ class NumpyDevice(HostDevice):
     """Evaluates kernels with NumPy. It needs no compiler, and is several times slower than one."""
 
     def __init__(self) -> None:
-        self.info = DeviceInfo("numpy", f"NumPy {np.__version__}, no compiler", "host", "cpu", exact=False)
+        description = f"NumPy {np.__version__}, no compiler"
+        self.info = DeviceInfo("numpy", description, memory="host", schedule="cpu", exact=False)
 
     def compile(self, kernel: Kernel) -> Any:
         return kernel

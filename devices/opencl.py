@@ -153,8 +153,8 @@ class OpenCLDevice(Device):
         self.info = DeviceInfo(
             name,
             f"{hardware.name.strip()}, {hardware.platform.name.strip()}",
-            "opaque",
-            schedule or _schedule_for(hardware),
+            memory="opaque",
+            schedule=schedule or _schedule_for(hardware),
             exact=False,
             float64="cl_khr_fp64" in hardware.extensions.split(),
             max_buffer=hardware.max_mem_alloc_size,

@@ -6,7 +6,7 @@ import sys
 from abc import abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Protocol, TypeAlias, runtime_checkable
 
 from ..kernels.dtypes import Array
@@ -71,6 +71,7 @@ class DeviceInfo:
     name: str
     #: The hardware and the compiler, for people.
     description: str
+    _: KW_ONLY
     #: "host": addresses are this process's pointers. "device": they are the device's. "opaque": they are offsets.
     memory: Literal["host", "device", "opaque"]
     schedule: Schedule

@@ -26,6 +26,8 @@ _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
+    """A training set and a test set, as NumPy arrays."""
+
     #: (N, C, H, W) for images, else (N, features). A model's input is `x / divisor`.
     train_x: Array = field(repr=False)
     #: int64 indices into `labels`.

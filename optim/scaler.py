@@ -23,6 +23,7 @@ class LossScaler:
     def __init__(
         self,
         scale: float = 65536.0,
+        *,
         growth_factor: float = 2.0,
         backoff_factor: float = 0.5,
         growth_interval: int = 2000,

@@ -29,7 +29,7 @@ def check_path(path: str | os.PathLike[str]) -> str:
 class Checkpoint:
     """Saves the session every so many steps, and when a run completes or stops. "{step}" in the path is filled in."""
 
-    def __init__(self, path: str | os.PathLike[str], every: int = 1000) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, every: int = 1000) -> None:
         self.path, self.every = check_path(path), check_count(every, "every", 1)
         if self.path.lower().endswith((".npz", ".json")):
             raise ValueError(f"path: got {self.path!r}, expected a .safetensors file, which can hold an optimizer")
@@ -48,8 +48,8 @@ class EarlyStopping:
     def __init__(
         self,
         patience: int = 3,
-        every: int = 100,
         *,
+        every: int = 100,
         min_delta: float = 0.0,
         metric: Callable[[TrainingSession], float | Matrix] | None = None,
     ) -> None:

@@ -17,7 +17,7 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"tercet {tercet.__version__}\n"
 
 
-@pytest.mark.parametrize("words", [[], ["dmeo"], ["devices", "--jason"], ["demo", "--device"]])
+@pytest.mark.parametrize("words", [[], ["dmeo"], ["devices", "--jason"], ["devices", "--js"], ["demo", "--device"]])
 def test_bad_usage_shows_the_usage(words, capsys):
     with pytest.raises(SystemExit) as stop:
         cli.main(words)

@@ -124,7 +124,7 @@ class Minimal(Device):
     """A back end with the required methods only, and small buffers."""
 
     def __init__(self):
-        self.info = DeviceInfo("minimal", "for tests", "device", "cpu", exact=False, max_buffer=20_000)
+        self.info = DeviceInfo("minimal", "for tests", memory="device", schedule="cpu", exact=False, max_buffer=20_000)
         self.host, self.sizes = NumpyDevice(), []
 
     def allocate(self, nbytes):

@@ -16,7 +16,7 @@ from tests.processes import FIRST_STEP, run_python
 
 class Named(NumpyDevice):
     def __init__(self, name):
-        self.info = DeviceInfo(name, "a stand-in", "host", "cpu", exact=False)
+        self.info = DeviceInfo(name, "a stand-in", memory="host", schedule="cpu", exact=False)
 
 
 def absent():

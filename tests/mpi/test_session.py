@@ -118,13 +118,14 @@ import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)
 new, (x, y) = lambda **options: session_of('mlp', DEVICE, world, **options), data(100)
 ending('stop', new(), [(x, y)], at(3, 2, lambda session: session.stop()))
-ending('early', new(), [(x, y)], EarlyStopping(1, 2, metric=lambda session: 1 if world.rank == 1 else -session.step))
-ending('plateau', new(), [(x, y)], EarlyStopping(2, 2, min_delta=100))
+stopping = EarlyStopping(1, every=2, metric=lambda session: 1 if world.rank == 1 else -session.step)
+ending('early', new(), [(x, y)], stopping)
+ending('plateau', new(), [(x, y)], EarlyStopping(2, every=2, min_delta=100))
 press = lambda session: session.state is State.STEP_COMPLETED and signal.raise_signal(signal.SIGINT)
 ending('ctrl-c', new(shard=True), [(x, y)], at(4, 1, press), Checkpoint('pressed.safetensors'))
 poisoned = x.copy()
 poisoned[29] = np.nan
-ending('nan', new(), [(poisoned, y)], Checkpoint('good.safetensors', 1))
+ending('nan', new(), [(poisoned, y)], Checkpoint('good.safetensors', every=1))
 
 session = new()
 try:
@@ -136,7 +137,7 @@ ending('recovered', session, [(x, y)])
 shown = io.StringIO()
 os.mkdir(own := f'files{world.rank}')
 reports = CsvLog(f'{own}/log.csv'), LossPlot(f'{own}/loss.svg'), ProgressBar(stream=shown)
-ending('reports', new(), [(x, y)], *reports, Checkpoint(own + '/{step}.safetensors', 6))
+ending('reports', new(), [(x, y)], *reports, Checkpoint(own + '/{step}.safetensors', every=6))
 found['bar'] = shown.getvalue()
 
 session, may_go_on = new(shard=True), threading.Event()

@@ -29,8 +29,8 @@ def scales(scaler, overflows):
 
 
 def test_the_scale_follows_pytorchs():
-    torch, settings = need("torch"), (1024.0, 4.0, 0.25, 3)
-    peer, p = torch.amp.GradScaler("cpu", *settings), torch.zeros(1, requires_grad=True)
+    torch, options = need("torch"), {"growth_factor": 4.0, "backoff_factor": 0.25, "growth_interval": 3}
+    peer, p = torch.amp.GradScaler("cpu", 1024.0, **options), torch.zeros(1, requires_grad=True)
     opt, expected = torch.optim.SGD([p]), []
     for overflow in OVERFLOWS:
         expected.append(peer.get_scale())
@@ -38,7 +38,7 @@ def test_the_scale_follows_pytorchs():
         peer.scale(p.sum() * (math.inf if overflow else 1)).backward()
         peer.step(opt)
         peer.update()
-    assert list(scales(LossScaler(*settings), OVERFLOWS)) == expected
+    assert list(scales(LossScaler(1024.0, **options), OVERFLOWS)) == expected
 
 
 @on("cpu", "numpy")
@@ -74,15 +74,17 @@ def test_gradients_are_divided_by_the_scale_that_was_last_read():
 
 @pytest.mark.parametrize(("overflow", "end"), [(True, 2.0**-64), (False, 2.0**64)])
 def test_the_scale_stays_usable(overflow, end):
-    assert list(scales(LossScaler(1.0, 2.0**30, 2.0**-30, 1), [overflow] * 6))[-2:] == [end, end]
+    scaler = LossScaler(1.0, growth_factor=2.0**30, backoff_factor=2.0**-30, growth_interval=1)
+    assert list(scales(scaler, [overflow] * 6))[-2:] == [end, end]
 
 
 @pytest.mark.parametrize("stop", [2, 4, 10])
 def test_it_resumes_exactly(stop):
-    first, second = LossScaler(64.0, 3.0, 0.25, 3), LossScaler()
+    options = {"growth_factor": 3.0, "backoff_factor": 0.25, "growth_interval": 3}
+    first, second = LossScaler(64.0, **options), LossScaler()
     seen = list(scales(first, OVERFLOWS[:stop]))
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
-    assert seen + list(scales(second, OVERFLOWS[stop:])) == list(scales(LossScaler(64.0, 3.0, 0.25, 3), OVERFLOWS))
+    assert seen + list(scales(second, OVERFLOWS[stop:])) == list(scales(LossScaler(64.0, **options), OVERFLOWS))
 
 
 def test_a_refused_step_or_state_changes_nothing():
