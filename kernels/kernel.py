@@ -76,7 +76,9 @@ class Kernel(ABC):
 
     @abstractmethod
     def source(self, dialect: Literal["c", "cuda", "opencl"], schedule: Schedule) -> str:
-        """The source text. Its entry point is:
+        """Self-contained source text.
+
+        Its entry point is:
 
         - c: `void tercet_kernel(const int64_t *table, int64_t group)`
         - cuda: `tercet_kernel(const int64_t *table)`, with one block a group

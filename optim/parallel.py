@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -34,6 +33,8 @@ _numbers = itertools.count(1)
 
 def _text(value: object) -> str:
     """The same in every process, which `repr` is not for most objects."""
+    import json
+
     return json.dumps(value, default=lambda other: type(other).__name__)
 
 
