@@ -13,7 +13,7 @@ import numpy as np
 
 from .convert import widen
 from .dialects import stored_type, value_type
-from .dtypes import FLOAT64, Array, DType, arithmetic
+from .dtypes import FLOAT32, FLOAT64, Array, DType, arithmetic
 from .evaluate import Evaluator, raw_array, raw_dtype
 from .graph import Value, cast, ordered
 from .kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
@@ -161,6 +161,7 @@ class _ContractKernel(Kernel):
             # Integers are unsigned here, so that they wrap.
             "SUM": value_type(contract.compute).replace("i", "u"),
             "SUM_BYTES": size,
+            "B_IS_FLOAT32": contract.factors[1].dtype == contract.compute == FLOAT32,
             "SUM_IS_FLOAT": is_float,
             "MAX_ROWS": _CPU_ROWS,
             "FMA(a, b, c)": printer.fma(contract.compute) if is_float else "((a) * (b) + (c))",

@@ -24,6 +24,34 @@ OUTLINE void list_offsets(WORDS walk, i64 first, int count, i64 *offsets) {
     }
 }
 
+#if B_IS_FLOAT32 && !defined(__OPENCL_VERSION__) && __has_builtin(__builtin_shufflevector)
+typedef f32 four __attribute__((vector_size(16), aligned(4)));
+typedef f32 eight __attribute__((vector_size(32), aligned(4)));
+#define SHUFFLE __builtin_shufflevector
+
+/* Where k is what lies dense, as in a weight matrix, four k of eight columns are turned in registers. Gives the k done. */
+INLINE int pack_turned(const f32 *b, const i64 *k_at, int depth, const i64 *at, f32 *packed) {
+    int k = 0;
+    for (; k + 4 <= depth && k_at[k + 1] - k_at[k] == 1 && k_at[k + 2] - k_at[k] == 2 && k_at[k + 3] - k_at[k] == 3; k += 4) {
+        const f32 *from = b + k_at[k];
+        eight in[4], half[4];
+        UNROLL for (int i = 0; i < 4; i++)
+            in[i] = SHUFFLE(*(const four *)(from + at[i]), *(const four *)(from + at[i + 4]), 0, 1, 2, 3, 4, 5, 6, 7);
+        UNROLL for (int i = 0; i < 2; i++) {
+            half[i] = SHUFFLE(in[2 * i], in[2 * i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
+            half[i + 2] = SHUFFLE(in[2 * i], in[2 * i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
+        }
+        UNROLL for (int i = 0; i < 4; i += 2) {
+            *(eight *)(packed + (k + i) * PANEL) = SHUFFLE(half[i], half[i + 1], 0, 1, 8, 9, 4, 5, 12, 13);
+            *(eight *)(packed + (k + i + 1) * PANEL) = SHUFFLE(half[i], half[i + 1], 2, 3, 10, 11, 6, 7, 14, 15);
+        }
+    }
+    return k;
+}
+#else
+#define pack_turned(b, k_at, depth, at, packed) 0
+#endif
+
 OUTLINE void pack_b(GLOBAL const TYPE_B *b, const i64 *k_at, int depth, const i64 *column_at, int width, SUM *packed) {
     for (int first = 0; first < width; first += PANEL, packed += depth * PANEL) {
         i64 at[PANEL];
@@ -42,7 +70,7 @@ OUTLINE void pack_b(GLOBAL const TYPE_B *b, const i64 *k_at, int depth, const i6
             }
         else
             for (int j = 0; j < PANEL; j += 8)
-                SCALAR for (int k = 0; k < depth; k++) {
+                SCALAR for (int k = pack_turned(b, k_at, depth, at + j, packed + j); k < depth; k++) {
                     SUM row[8];
                     UNROLL for (int i = 0; i < 8; i++) row[i] = widen_b((b + at[j + i])[k_at[k]]);
                     UNROLL for (int i = 0; i < 8; i++) packed[k * PANEL + j + i] = row[i];
@@ -78,7 +106,8 @@ KERNEL {
     list_offsets(WALK(0, 1), first_row, height, row_at);
     list_offsets(WALK(1, 2), first_column, width, column_at);
     /* Passes of equal depth, so that the last is not a sliver. */
-    const i64 passes = MAX((end_k - first_k + DEPTH - 1) / DEPTH, (i64)1), most = (end_k - first_k + passes - 1) / passes;
+    const i64 passes = MAX((end_k - first_k + DEPTH - 1) / DEPTH, (i64)1);
+    const i64 most = (end_k - first_k + 4 * passes - 1) / (4 * passes) * 4;
     for (i64 pass = 0; pass < passes; pass++) {
         const int depth = (int)MIN(most, end_k - first_k - pass * most);
         if (depth > 0) {
@@ -107,9 +136,17 @@ KERNEL {
                 const int count = width;
                 $per_row
                 $open
-                SHORT_SIMD for (int lane = 0; lane < count; lane++) {
-                    $epilogue
-                }
+                /* Whole panels need no loop over what is left, which would cost more than a narrow row. */
+                if (count % PANEL == 0)
+                    SCALAR for (int left = 0; left < count; left += PANEL) {
+                        SHORT_SIMD for (int lane = left; lane < left + PANEL; lane++) {
+                            $epilogue
+                        }
+                    }
+                else
+                    SHORT_SIMD for (int lane = 0; lane < count; lane++) {
+                        $epilogue
+                    }
                 $close
             }
         }

@@ -1,4 +1,7 @@
 /* An explicit SIMD vector of SUM, for the one loop that cannot be left to the compiler. */
+#ifndef __has_builtin
+#define __has_builtin(name) 0
+#endif
 #if defined(__clang__) || defined(__OPENCL_VERSION__)
 #define UNROLL_4 _Pragma("unroll 4")
 #else
@@ -32,9 +35,6 @@ typedef SUM vector __attribute__((vector_size(VECTOR_BYTES)));
 /* Subtracting zero keeps every value, -0 included. */
 #define SPLAT(value) ((value) - (vector){0})
 
-#ifndef __has_builtin
-#define __has_builtin(name) 0
-#endif
 #if !SUM_IS_FLOAT
 #define VECTOR_FMA FMA
 #elif __has_builtin(__builtin_elementwise_fma)
