@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..kernels import basic
-from ..kernels.dtypes import Array
+from ..kernels.dtypes import FLOAT32, FLOAT64, Array
 from ..kernels.evaluate import host_array
 from ..kernels.kernel import Kernel, Launch
 from ..kernels.layout import Layout
@@ -21,6 +21,7 @@ from .protocol import Buffer, Command, Device, out_of_memory
 
 _ARENA_ALIGNMENT = 64
 _REMEMBERED_COMMANDS = 16
+_C_FLOATS: dict[Any, Any] = {FLOAT32: ctypes.c_float, FLOAT64: ctypes.c_double}
 _new = tuple.__new__
 
 
@@ -166,6 +167,15 @@ def download(view: View) -> Array:
         dense = view if out.size == 1 or view.layout.is_dense else dense_copy(view)
         view.device.read(dense.buffer, out.reshape(-1).view(np.uint8))
     return out
+
+
+def read_number(view: View) -> Any:
+    """The only element. A training step reads its loss, for which going through NumPy takes five times as long."""
+    kind = _C_FLOATS.get(view.layout.dtype)
+    if kind and type(view.device).read is HostDevice.read and recording.current.commands is None:
+        view.device.synchronize()
+        return kind.from_address(view.buffer.address).value
+    return download(view).item()
 
 
 def upload(target: View, array: Array) -> None:

@@ -101,7 +101,7 @@ class Reduce:
             # Where rows lie side by side in memory, SIMD lanes and neighbouring work-items take neighbouring rows.
             across = rows >= 4 and length > 1 and 0 < abs(turned[0].walk()[0][1]) < abs(layouts[0].walk()[0][1])
             # So do very short rows, which would leave most lanes idle.
-            across |= schedule == "cpu" and rows >= _ROWS_ACROSS and 1 < length <= 16
+            across |= schedule == "cpu" and rows >= 32 and 1 < length <= 16
             walked = turned if across and schedule == "cpu" else layouts
             chunk, chunks = (max(length, 1), 1) if self.whole_rows else (CHUNK, count_chunks(length))
             if schedule == "gpu":

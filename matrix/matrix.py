@@ -12,7 +12,7 @@ from ..devices.checks import check_flag, check_same_device, check_shape, check_w
 from ..devices.foreign import is_device_array, view_of
 from ..devices.protocol import Device
 from ..devices.registry import get_device
-from ..devices.view import View, allocate, as_host_array, dense_copy, download, fill, from_host
+from ..devices.view import View, allocate, as_host_array, dense_copy, download, fill, from_host, read_number
 from ..kernels.dtypes import FLOATS, INTEGERS, SUPPORTED, Array, DType, as_dtype
 from ..kernels.layout import Layout, Shape
 from . import arithmetic, exchange, indexing, products, reductions, sampling, transfer
@@ -178,11 +178,11 @@ class Matrix:
 
     def item(self) -> Any:
         """The only element, as a Python number. This waits for the device."""
-        if self.size != 1:
+        if self._view.layout.shape and self.size != 1:
             raise ValueError(
                 f"got a Matrix of shape {self.shape}, expected one element; reduce it first, as with .max()"
             )
-        return self.numpy().item()
+        return read_number(self._view)
 
     def tolist(self) -> Any:
         return self.numpy().tolist()

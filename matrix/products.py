@@ -18,6 +18,7 @@ from .operands import broadcast_shapes, check_dtype, check_out, result_device
 
 #: Below this many multiply-adds a vendor's library does not make up for the cost of calling it.
 _VENDOR_PRODUCTS = 1 << 28
+_new = tuple.__new__
 
 
 @cache
@@ -31,6 +32,7 @@ class _Plan(NamedTuple):
     partials: Layout | None
     call: Call | None
     is_large: bool
+    nbytes: int
 
 
 def _with_axis(layout: Layout, at: int) -> Layout:
@@ -50,7 +52,7 @@ def _plan(a: Layout, b: Layout, device: Device) -> _Plan:
     batch = broadcast_shapes("matmul's batch axes", [a.shape[:-2], b.shape[:-2]])
     result = Layout.dense(dtype, (*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ())))
     if result.size == 0:
-        return _Plan(result, None, None, False)
+        return _Plan(result, None, None, False, 1)
     a, b = _with_axis(a, 0) if len(a.shape) == 1 else a, _with_axis(b, 1) if len(b.shape) == 1 else b
     if len(b.shape) == 2:
         # One B for the whole batch: the batch is just more rows.
@@ -62,9 +64,8 @@ def _plan(a: Layout, b: Layout, device: Device) -> _Plan:
     sums = Layout.dense(stored, (parts * factors[0].batch.size, factors[0].outer.size, b.shape[-1]))
     part = product(a.dtype, b.dtype, compute, stored).plan([*factors, Factor.of(sums)], device.info.schedule, depth)
     partials = Layout.dense(compute, (parts, *result.shape)) if parts > 1 else None
-    return _Plan(
-        result, partials, Call(device, part.kernel, part.launch), result.size * a.shape[-1] >= _VENDOR_PRODUCTS
-    )
+    call, is_large = Call(device, part.kernel, part.launch), result.size * a.shape[-1] >= _VENDOR_PRODUCTS
+    return _Plan(result, partials, call, is_large, result.nbytes)
 
 
 def matmul(a: View, b: View, out: View | None = None) -> View:
@@ -72,9 +73,18 @@ def matmul(a: View, b: View, out: View | None = None) -> View:
     if device is not b.device:
         check_same_device(b, "operand 2 of matmul", a, "operand 1")
         device = result_device([a, b])
-    layout, partials, call, is_large = _plan(a.layout, b.layout, device)
+    layout, partials, call, is_large, nbytes = _plan(a[2], b[2], device)
     if out is not None:
         check_out("matmul", out, layout.shape, layout.dtype)
+    elif call and partials is None and not is_large and nbytes <= device.info.max_buffer:
+        # For a small product the rest of this function would be a tenth of the time.
+        buffer = device.allocate(nbytes)
+        command = call.commands.get((a[1][1], b[1][1], buffer[1], b""))
+        if command and recording.current.commands is None:
+            command()
+        else:
+            call.run((a[1], b[1], buffer))
+        return _new(View, (device, buffer, layout, True))
     if out is not None and out.layout == layout and not overlaps(out, a) and not overlaps(out, b):
         result = out
     else:

@@ -14,6 +14,7 @@ from ..kernels.dtypes import INT32, INT64, UINT32, DType, arithmetic
 from ..kernels.graph import cast, where
 from ..kernels.map import Map
 from ..kernels.trace import Trace
+from ..matrix.functions import multiply
 from ..matrix.matrix import Matrix
 from .arrays import as_gradient, saved
 from .layer import Layer, fresh_key
@@ -23,17 +24,20 @@ _LEVELS = 1 << 24
 
 @cache
 def _masking(dtype: DType) -> Map:
-    """Arrays: the result, the source, and the key and step.
+    """Arrays: the result, the factors, the source, and the key and step.
 
     Scalars: the index of the first element in the global batch, the level below which to drop, and the factor.
     """
     trace = Trace()
-    result, source, counter = trace.stream(dtype), trace.stream(dtype), trace.table(INT64)
+    result, factors = trace.stream(dtype), trace.stream(arithmetic(dtype))
+    source, counter = trace.stream(dtype), trace.table(INT64)
     key = random.threefry(random.words(counter.load(0)), random.words(counter.load(1)))
     (low, high), lane = random.words(trace.start + trace.scalar(INT64)), cast(trace.lane, UINT32)
     level = cast(random.threefry(key, (low + lane, where(low + lane < low, high + 1, high)))[0] >> 8, INT32)
     # A product rather than a choice, so that a dropped NaN stays visible, as in PyTorch.
-    result.store(source.load() * where(level < trace.scalar(INT32), 0, trace.scalar(arithmetic(dtype))))
+    factor = where(level < trace.scalar(INT32), 0, trace.scalar(arithmetic(dtype)))
+    result.store(source.load() * factor)
+    factors.store(factor)
     return Map(trace)
 
 
@@ -62,7 +66,8 @@ class Dropout(Layer):
         # An input that is no whole number of values a sample still gets other masks on each rank.
         skipped = first * (x.size if x.size % count else x.size // count)
         scalars = [skipped, round(self.p * _LEVELS), 1 / (1 - self.p) if self.p < 1 else 0.0]
-        run_map(_masking(x.dtype), [result._view, x._view, self._counter._view], scalars)
+        self._factors = Matrix.empty(x.shape, arithmetic(x.dtype), x.device)
+        run_map(_masking(x.dtype), [array._view for array in (result, self._factors, x, self._counter)], scalars)
         return result
 
     def forward(self, x: Matrix) -> Matrix:
@@ -77,4 +82,9 @@ class Dropout(Layer):
 
     def backward(self, gradient: Matrix) -> Matrix:
         gradient = as_gradient(self, gradient, saved(self, "_input"))
-        return self._masked(gradient) if self._is_masked else gradient
+        if not self._is_masked:
+            return gradient
+        result: Matrix = multiply(
+            gradient, self._factors, out=Matrix.empty(gradient.shape, gradient.dtype, gradient.device)
+        )
+        return result

@@ -4,15 +4,46 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..kernels.dtypes import FLOAT32, FLOAT64, Array
+from ..kernels.dtypes import FLOAT32, FLOAT64, UINT8, Array
+from ..kernels.layout import Shape
 from ..kernels.random import name_key, step_key
 
 #: Values that are gathered and scaled at once: enough to spread NumPy's cost per call, few enough to stay in cache.
 _CHUNK = 1 << 17
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """A batch of bytes that the device divides. They are a quarter of the size, and NumPy would take two passes."""
+
+    stored: Array
+    divisor: float
+
+    @property
+    def shape(self) -> Shape:
+        return self.stored.shape
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def __getitem__(self, rows: slice) -> Pixels:
+        return Pixels(self.stored[rows], self.divisor)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(_scaled(self.stored, self.divisor), dtype)
+
+
+def _scaled(stored: Array, divisor: float) -> Array:
+    """A new array, because a session fetches the next batch while the last one is still to be used."""
+    values = stored.astype(FLOAT64 if stored.dtype == FLOAT64 else FLOAT32)
+    if divisor != 1:
+        values /= divisor
+    return values
 
 
 class Examples(NamedTuple):
@@ -23,12 +54,7 @@ class Examples(NamedTuple):
     divisor: float
 
     def inputs(self, rows: Array | slice) -> Array:
-        """A new array, because a session fetches the next batch while the last one is still to be used."""
-        stored = self.x[rows] if isinstance(rows, slice) else self.x.take(rows, axis=0)
-        values = stored.astype(FLOAT64 if stored.dtype == FLOAT64 else FLOAT32)
-        if self.divisor != 1:
-            values /= self.divisor
-        return values
+        return _scaled(self.x[rows], self.divisor)
 
 
 def shuffled(rows: Array, seed: int, epoch: int) -> Array:
@@ -66,13 +92,15 @@ class Batches:
         """The steps of an epoch."""
         return -(-len(self.rows) // self._size)
 
-    def rest_of_epoch(self, step: int) -> Iterator[tuple[Array, Array]]:
+    def rest_of_epoch(self, step: int) -> Iterator[tuple[Array | Pixels, Array]]:
         """The batches from the one that follows `step` completed steps to the end of its epoch."""
         epoch, done = divmod(step, len(self))
         order, size = shuffled(self.rows, self._seed, epoch), self._size
-        chunk = size * max(1, _CHUNK // (size * math.prod(self._examples.x.shape[1:])))
+        inputs, labels, divisor = self._examples
+        chunk = size * max(1, _CHUNK // (size * math.prod(inputs.shape[1:])))
         for start in range(done * size, len(order), chunk):
             rows = order[start : start + chunk]
-            x, y = self._examples.inputs(rows), self._examples.y[rows]
+            stored, y = inputs.take(rows, axis=0), labels[rows]
+            x = Pixels(stored, divisor) if stored.dtype == UINT8 else _scaled(stored, divisor)
             for at in range(0, len(rows), size):
                 yield x[at : at + size], y[at : at + size]

@@ -13,6 +13,7 @@ from ..kernels.layout import Shape
 from ..matrix.functions import concatenate
 from ..matrix.matrix import Matrix, wrap
 from ..matrix.values import host_values
+from .batches import Pixels
 
 _END: Any = object()
 
@@ -92,7 +93,10 @@ class Feed:
         if not isinstance(item, tuple | list) or len(item) != 2:
             length = f" of length {len(item)}" if isinstance(item, tuple | list) else ""
             raise TypeError(f"data, item {self._count}: got {type(item).__name__}{length}, expected a pair (x, y)")
-        x, y = _array(item[0], "data's inputs"), _array(item[1], "data's targets")
+        x, y = item
+        if type(x) is not Pixels or self._size is not None:
+            x = _array(np.asarray(x) if type(x) is Pixels else x, "data's inputs")
+        y = _array(y, "data's targets")
         shape = x.shape
         if self._size is not None:
             sample = self._sample_shape(shape, y.shape)

@@ -13,9 +13,10 @@ from ..devices.host import HostDevice
 from ..devices.protocol import Command, Device
 from ..devices.view import Call, allocate, as_host_array
 from ..kernels import basic
-from ..kernels.dtypes import FLOATS, INT64, Array, DType, as_dtype
+from ..kernels.dtypes import FLOATS, INT64, UINT8, UINT64, Array, DType, as_dtype
 from ..kernels.layout import Layout
 from ..kernels.map import Operands
+from ..matrix.fused import kernel
 from ..matrix.matrix import Matrix, Parameter, wrap
 from ..matrix.values import host_values
 from ..nn.layer import Layer, reseed
@@ -23,18 +24,23 @@ from ..nn.losses import Loss, NLLLoss
 from ..nn.options import current_options, edition
 from ..optim.optimizer import Optimizer
 from ..optim.result import StepResult
+from .batches import Pixels
 
 #: Each holds a step's temporaries, so only the most recently used are kept.
 _RECORDINGS = 4
 _QUEUED_BYTES = 1 << 20
 
+_divide = kernel(lambda stored, divisor: stored.astype("float32") / divisor)
+
 
 class _Shape:
     """The input arrays for one kind of batch, and the recording that reads them."""
 
-    def __init__(self, x: Matrix, y: Matrix) -> None:
-        self.x, self.y = x, y
-        self.load_x, self.load_y = _loader(x), _loader(y)
+    def __init__(self, x: Matrix, y: Matrix, divisor: float | None) -> None:
+        self.x, self.y, self.divisor = x, y, divisor
+        #: Where the inputs arrive: as they are used, or as bytes that have yet to be divided.
+        self.given = x if divisor is None else Matrix.empty(x.shape, UINT8, x.device)
+        self.load_x, self.load_y = _loader(self.given), _loader(y)
         self.has_run = False
         self.classes: int | None = None
         self.replay: Command | None = None
@@ -82,12 +88,20 @@ class TrainingStep:
         x, y = as_batch(x, "the batch's inputs"), as_batch(y, "the batch's targets")
         return self._fill_gradients(x, y), self._optimizer.step()
 
-    def _fill_gradients(self, x: Matrix | Array, y: Matrix | Array, first_row: int = 0) -> Matrix:
+    def _fill_gradients(self, x: Any, y: Any, first_row: int = 0) -> Matrix:
+        x, divisor = (x.stored, x.divisor) if type(x) is Pixels else (x, None)
         # Layers' options are part of the recorded commands, so a change to one calls for a new recording.
-        seen = x.shape, y.shape, y.dtype, first_row, edition()
+        seen = x.shape, y.shape, y.dtype, first_row, divisor, edition()
         if self._last is None or self._last[0] != seen:
-            key = x.shape, y.shape, y.dtype in FLOATS, first_row, *map(current_options, [*self._layers, self._loss])
-            self._last = seen, self._shape_for(key, x, y)
+            key = (
+                x.shape,
+                y.shape,
+                y.dtype in FLOATS,
+                first_row,
+                divisor,
+                *map(current_options, [*self._layers, self._loss]),
+            )
+            self._last = seen, self._shape_for(key, x, y, divisor)
         shape = self._last[1]
         if shape.classes is not None and isinstance(y, np.ndarray):
             _check_labels(y, shape.classes)
@@ -105,19 +119,21 @@ class TrainingStep:
                 parameter._grad = gradient
         return loss
 
-    def _shape_for(self, key: Any, x: Any, y: Any) -> _Shape:
+    def _shape_for(self, key: Any, x: Any, y: Any, divisor: float | None) -> _Shape:
         shape = self._shapes.pop(key, None)
         if shape is None:
             # Float targets are held at least as float32, and labels as int64, whatever they came as.
             real = self.dtype if self.dtype.itemsize == 8 else "float32"
             targets = Matrix.empty(y.shape, real if y.dtype in FLOATS else INT64, self.device)
-            shape = _Shape(Matrix.empty(x.shape, self.dtype, self.device), targets)
+            shape = _Shape(Matrix.empty(x.shape, self.dtype, self.device), targets, divisor)
             while len(self._shapes) >= _RECORDINGS:
                 del self._shapes[next(iter(self._shapes))]
         self._shapes[key] = shape
         return shape
 
     def _forward_and_backward(self, shape: _Shape) -> Matrix:
+        if shape.divisor is not None:
+            _divide(shape.given, np.float32(shape.divisor), out=shape.x)
         prediction = self._model._forward_to_train(shape.x)
         loss = self._loss(prediction, shape.y)
         if not isinstance(loss, Matrix) or loss.shape != ():
@@ -142,8 +158,8 @@ class TrainingStep:
         _, source, layout, _ = loss._view
         if layout.dtype not in self._copies:
             one = Layout.dense(layout.dtype, ())
-            ((kernel, launch, _),) = basic.copy(layout.dtype, layout.dtype).plan([Operands([one, one])])
-            self._copies[layout.dtype] = Call(self.device, kernel, launch)
+            (part,) = basic.copy(layout.dtype, layout.dtype).plan([Operands([one, one])])
+            self._copies[layout.dtype] = Call(self.device, part.kernel, part.launch)
         result = allocate(self.device, layout)
         self._copies[layout.dtype].run([result.buffer, source])
         return wrap(result)
@@ -154,13 +170,13 @@ class TrainingStep:
         self._last = None
 
 
-def as_batch(data: Any, argument: str) -> Matrix | Array:
+def as_batch(data: Any, argument: str) -> Any:
+    if type(data) is Pixels or (type(data) is np.ndarray and data.dtype.kind in "biuf"):
+        return data
     if is_device_array(data):
         view = view_of(data, argument)
         as_dtype(view.layout.dtype, argument=argument)
         return wrap(view)
-    if type(data) is np.ndarray and data.dtype.kind in "biuf":
-        return data
     return host_values(data, None, argument)
 
 
@@ -184,6 +200,7 @@ def _loader(target: Matrix) -> Callable[[Matrix | Array], None]:
 
 
 def _check_labels(labels: Array, classes: int) -> None:
-    if labels.size and not 0 <= labels.min() <= labels.max() < classes:
+    # Negative ones turn huge, so that one pass finds both kinds.
+    if labels.size and np.maximum.reduce(labels.astype(UINT64), None) >= classes:
         wrong = labels[(labels < 0) | (labels >= classes)].flat[0]
         raise IndexError(f"target: got {wrong}, expected values from 0 to {classes - 1}")

@@ -88,7 +88,7 @@ def session_for(bench: Bench, job: Job, **options: Any) -> tercet.TrainingSessio
     return tercet.TrainingSession(model, tercet.nn.NLLLoss(), optimizer)
 
 
-def endless(examples: Examples, size: int = BATCH) -> Iterator[tuple[Array, Array]]:
+def endless(examples: Examples, size: int = BATCH) -> Iterator[tuple[Any, Array]]:
     batches = Batches(examples, size, seed=0)
     return chain.from_iterable(batches.rest_of_epoch(epoch * len(batches)) for epoch in count())
 
@@ -182,7 +182,7 @@ def _tinygrad(bench: Bench, job: Job, weights: dict[str, Array], steps: int, *, 
 
     def run() -> None:
         for x, y in islice(batches, steps):
-            jitted(upload(x), upload(y.astype(np.int32)))
+            jitted(upload(np.asarray(x)), upload(y.astype(np.int32)))
 
     return Contender(run, tinygrad.Device["CL"].synchronize), first
 

@@ -11,7 +11,7 @@ def numbered(count):
 
 
 def rows(batches, step):
-    listed = list(batches.rest_of_epoch(step))
+    listed = [(np.asarray(x), y) for x, y in batches.rest_of_epoch(step)]
     assert all(np.array_equal(x[:, 0], y) for x, y in listed)
     return [y.tolist() for _, y in listed]
 

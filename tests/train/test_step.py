@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
 
+import tercet
 from tercet import nn
 from tercet.optim import SGD
+from tercet.train.batches import Pixels
 from tercet.train.step import TrainingStep
+from tests.arrays import assert_same_bits, normal
 from tests.backends import on
 
 
@@ -34,3 +37,36 @@ def test_a_change_of_geometry_is_not_replayed_over(device, pair):
     changed = _losses(device, "float32", True, change)
     assert changed == _losses(device, "float32", False, change)
     assert changed != _losses(device, "float32", True)
+
+
+@on("cpu", "pocl")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("batch_size", [None, 3])
+def test_bytes_that_the_device_divides_train_as_numpys_quotients_do(device, dtype, batch_size):
+    stored, labels = np.arange(256, dtype=np.uint8).reshape(8, 32), np.arange(8) % 3
+
+    def trained(x):
+        model = nn.Linear(32, 3, dtype=dtype, device=device).initialize(0)
+        optimizer = SGD(model.parameters(), lr=0.5)
+        tercet.TrainingSession(model, nn.CrossEntropyLoss(), optimizer, batch_size=batch_size).run([(x, labels)] * 4)
+        return model.weight.numpy()
+
+    assert_same_bits(trained(Pixels(stored, 255.0)), trained(stored.astype(np.float32) / np.float32(255)))
+
+
+@on("cpu")
+def test_relu_after_pooling_gives_the_gradients_of_the_written_order(device):
+    def made():
+        layers = nn.Conv2d(2, 4, 3, device=device), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Flatten()
+        return nn.Sequential(*layers, nn.Linear(36, 3, device=device)).initialize(1), nn.CrossEntropyLoss()
+
+    x, y = normal(0, (5, 2, 7, 7)), np.arange(5) % 3
+    (model, loss), (by_hand, its_loss) = made(), made()
+    tercet.TrainingSession(model, loss, SGD(model.parameters(), lr=0.0)).run([(x, y)])
+    its_loss(by_hand(x), y)
+    gradient = its_loss.backward()
+    for layer in reversed(list(by_hand)):
+        gradient = layer.backward(gradient)
+    assert model[1]._output.shape == (5, 4, 3, 3) and by_hand[1]._output.shape == (5, 4, 5, 5)
+    for name, parameter in model.parameters().items():
+        assert_same_bits(parameter.grad.numpy(), by_hand.parameters()[name].grad.numpy())
