@@ -18,6 +18,7 @@ except ModuleNotFoundError as error:
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ..devices.checks import check_number
+from ..devices.interrupts import Interrupts
 from . import algorithms, torch_state
 from .optimizer import _SCALES, Optimizer
 from .result import StepResult
@@ -136,9 +137,10 @@ class _DropIn(torch.optim.Optimizer):  # type: ignore[misc]
             self.last_step = link.step(grad_scale)
         else:
             link = Link(self._rule, self.param_groups, state)
-            self.last_step = link.step(grad_scale)
-            link.publish(state)
-            self._link = link
+            with Interrupts():
+                self.last_step = link.step(grad_scale)
+                link.publish(state)
+                self._link = link
         return loss
 
     def state_dict(self) -> dict[str, Any]:

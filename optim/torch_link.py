@@ -66,6 +66,7 @@ class Link:
         self._surveyed = self._survey(self._tensors) if self._tensors else None
         #: The memory of every `step` tensor, so that one addition counts a step for all.
         self._counts = np.array([parameter.steps for parameter in self._parameters], np.float64)
+        self._ones = np.ones_like(self._counts)
         self._in_doubt: tuple[StepResult, list[bool]] | None = None
 
     def publish(self, state: MutableMapping[Any, Entry]) -> None:
@@ -80,6 +81,7 @@ class Link:
                 own[id(tensor)] = {"step", *parameter.state}
         self._entries = []
         self._is_own = [name in own.get(id(key), ()) for key, entry in state.items() for name in _names(entry)]
+        self._is_all_own = all(self._is_own)
         self._state_seen = self._look_at(state)
         # While a tensor's storage lives, no other tensor can turn up at its address.
         self._freed: list[object] = []
@@ -91,9 +93,9 @@ class Link:
             values = list(chain.from_iterable(map(dict.values, state.values())))
         except TypeError:
             values = [entry[name] for entry in state.values() for name in _names(entry)]
-        own = list(compress(values, self._is_own))
+        own = values if self._is_all_own else list(compress(values, self._is_own))
         try:
-            return len(values), list(map(id, chain(state, own))), list(map(_address, own))
+            return len(values), list(map(id, state)), list(map(id, own)), list(map(_address, own))
         except (TypeError, RuntimeError):
             return None
 
@@ -119,9 +121,15 @@ class Link:
         )
 
     def step(self, grad_scale: float) -> StepResult:
-        # Ctrl-C must not come between the update and its count.
-        with Interrupts():
+        try:
             return self._step(grad_scale)
+        except KeyboardInterrupt:
+            # It may have come between the update and its count.
+            for stepper, _ in self._passes:
+                stepper.forget_plan()
+            self._counts[:], self._in_doubt = [parameter.steps for parameter in self._parameters], None
+            self._counted: bytes = self._counts.tobytes()
+            raise
 
     def _step(self, grad_scale: float) -> StepResult:
         now = self._now if grad_scale == 1.0 else self._now._replace(grad_scale=grad_scale)
@@ -135,11 +143,11 @@ class Link:
         is_active = list(map(is_not, gradients, repeat(None)))
         if all(is_active):
             mark_written(self._tensors)
-            self._counts += 1.0
+            self._counts += self._ones
         else:
             mark_written(list(compress(self._tensors, is_active)))
             self._counts += is_active
-        self._counted: bytes = self._counts.tobytes()
+        self._counted = self._counts.tobytes()
         if now.limits.skip_nonfinite:
             self._in_doubt = result, is_active
         return result
@@ -150,8 +158,9 @@ class Link:
             for parameter, gradient in ((self._parameters[at], gradients[at]) for at in places):
                 if gradient is not None:
                     parameter.check_gradient(view_of(gradient, f"the gradient of {parameter.label}"))
-        for stepper, places in self._passes:
-            stepper.step([gradients[at] for at in places], now)
+        with Interrupts():
+            for stepper, places in self._passes:
+                stepper.step([gradients[at] for at in places], now)
         return StepResult(0.0 if now.limits.need_norm else None)
 
     def settle(self) -> None:
