@@ -6,10 +6,10 @@ import argparse
 import json
 import math
 
-from ..devices.registry import get_device
 from ..train.epochs import evaluate
 from . import settings as options
 from .models import Weights, prepare
+from .reproducible import device_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
     chosen = options.given(arguments)
     # Another share than in training would put training examples into the test set.
     settings = options.fresh(options.of_data(Weights.of(arguments.file).metadata, arguments.file) | chosen)
-    task = prepare(settings, arguments.file, get_device(arguments.device, reproducible=settings.reproducible))
+    task = prepare(settings, arguments.file, device_for(arguments.device, settings.reproducible))
     score = evaluate(task.model, task.loss, task.test)
     if not math.isfinite(score.loss):
         raise ValueError(f"{arguments.file!r}: got the loss {score.loss}, expected a finite one; see `tercet inspect`")

@@ -19,9 +19,9 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.registry import get_device
 from ..train import ProgressBar, recipes
 from ..train.batches import Batches, Examples
+from ..train.checksum import checksum
 from ..train.epochs import Score, evaluate, finish_epoch
 from ..train.session import TrainingSession
 from ..train.state import State
@@ -29,6 +29,7 @@ from . import ranks
 from . import settings as options
 from .models import Weights, prepare, report
 from .outputs import Output
+from .reproducible import device_for
 from .settings import Settings
 
 
@@ -61,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         settings = options.resumed(
             chosen, options.recorded(checkpoint.metadata["run"], checkpoint.path), checkpoint.path
         )
-    device = get_device(arguments.device, reproducible=settings.reproducible)
+    device = device_for(arguments.device, settings.reproducible)
     if output is not None and not (communicator and communicator.rank):
         output.check_writable(settings.data)
 
@@ -112,12 +113,18 @@ def run(arguments: argparse.Namespace) -> int:
             f"Training {settings.model} on {place} with {settings.optimizer} at rate {settings.lr:g}: "
             f"{len(batches.rows):,} examples{share} in {len(batches):,} batches, {len(task.test.y):,} to test on"
         )
+        if settings.reproducible and communicator is not None:
+            report(f"Warning: the bits are reproducible only with {communicator.size} ranks and this MPI library")
         if checkpoint is not None:
             report(f"Resuming {checkpoint.path!r} after {_position(session.step, len(batches))}")
         with nullcontext() if communicator is None else ranks.CtrlC(communicator) as ctrl_c:
             score, seconds = _train(session, batches, task.test, settings, output, metadata, ctrl_c)
     if session.rank == 0:
-        print(json.dumps({**score._asdict(), "epoch_seconds": seconds}) if arguments.json else score)
+        result, line = {**score._asdict(), "epoch_seconds": seconds}, str(score)
+        if settings.reproducible:
+            result["checksum"] = checksum(task.model)
+            line += f", checksum {result['checksum']}"
+        print(json.dumps(result) if arguments.json else line)
     return 0
 
 

@@ -1,7 +1,9 @@
+import itertools
 import signal
 
 import pytest
 
+from tercet.train.step import TrainingStep
 from tests.backends import open_backend
 from tests.cli.training import Command, write_data
 
@@ -27,3 +29,23 @@ def command(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TERCET_DEVICE", "cpu")
     write_data("data.npz")
     return Command(capsys)
+
+
+@pytest.fixture
+def interrupt(command, monkeypatch, ctrl_c):
+    """Runs a command, and presses Ctrl-C during one of its steps."""
+
+    def run(line, step):
+        train, counter = TrainingStep.__call__, itertools.count(1)
+
+        def press(*arguments):
+            if next(counter) == step:
+                ctrl_c()
+            return train(*arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(TrainingStep, "__call__", press)
+            assert command.status(line) == 130
+        assert "--resume continues" in command.log and not command.out
+
+    return run

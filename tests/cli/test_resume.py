@@ -1,4 +1,3 @@
-import itertools
 import os
 import signal
 import subprocess
@@ -9,31 +8,9 @@ import pytest
 
 import tercet
 from tercet import cli
-from tercet.train.step import TrainingStep
-from tests.backends import on
 from tests.cli.training import DATA, STEPS, bits, write_data
 
 RUN = f"{DATA} --optimizer adam --lr 0.01 --seed 3 --epochs 3"
-
-
-@pytest.fixture
-def interrupt(command, monkeypatch, ctrl_c):
-    """Runs a command, and presses Ctrl-C during one of its steps."""
-
-    def run(line, step):
-        train, counter = TrainingStep.__call__, itertools.count(1)
-
-        def press(*arguments):
-            if next(counter) == step:
-                ctrl_c()
-            return train(*arguments)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(TrainingStep, "__call__", press)
-            assert command.status(line) == 130
-        assert "--resume continues" in command.log and not command.out
-
-    return run
 
 
 @pytest.mark.parametrize("step", [1, STEPS - 1, STEPS, STEPS + 5, 3 * STEPS])
@@ -73,16 +50,6 @@ def test_a_finished_run_can_be_extended_under_a_new_name_and_with_moved_data(com
     command(f"train short.safetensors {RUN} --epochs 1")
     os.rename("data.npz", "moved.npz")
     command("train short.safetensors out.safetensors --resume --epochs 3 --data moved.npz")
-    assert bits("out.safetensors") == bits("whole.safetensors")
-
-
-@on("pocl")
-def test_a_reproducible_run_goes_on_with_the_same_bits_on_another_device(command, interrupt, device):
-    # With whole batches only, there are fewer kernels to build.
-    line = "--data data.npz --batch-size 50 --epochs 2 --reproducible"
-    command(f"train whole.safetensors {line}")
-    interrupt(f"train out.safetensors {line}", 3)
-    command(f"train out.safetensors --resume --device {device}")
     assert bits("out.safetensors") == bits("whole.safetensors")
 
 

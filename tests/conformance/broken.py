@@ -169,9 +169,17 @@ class RoundsProducts(Sound):
 class Rewritten(CpuDevice):
     """The cpu device, with a word of every kernel's source replaced."""
 
-    def __init__(self, cpu, old, new):
-        vars(self).update(vars(cpu), info=replace(cpu.info, name="rewritten"), old=old, new=new)
+    MACROS = """
+    #define UNFUSED(a, b, c) ((a) * (b) + (c))
+    #define ROUNDED_TWICE(x) (MATH(sqrtf)(2 * (x)) * 0.70710678f)
+    #define ONE_PERCENT_OFF(x) (MATH(sqrtf)(x) * 1.01f)
+    """
+
+    def __init__(self, cpu, old, new, **claims):
+        vars(self).update(vars(cpu), info=replace(cpu.info, name="rewritten", **claims), old=old, new=new)
 
     def compile(self, kernel):
-        source = "#define UNFUSED(a, b, c) ((a) * (b) + (c))\n" + kernel.source("c", "cpu").replace(self.old, self.new)
+        source = kernel.source("c", "cpu")
+        if self.old in source:
+            source = self.MACROS + source.replace(self.old, self.new)
         return super().compile(SimpleNamespace(source=lambda *_: source))

@@ -96,6 +96,19 @@ def test_a_fault_in_compiled_code_fails(device, old, new, name, complaint):
     assert complaint in result.failure
 
 
+@on("cpu")
+@pytest.mark.parametrize("name", ["training/mlp", "training/cnn"])
+def test_a_run_shows_a_last_bit_on_an_exact_device_and_a_real_error_on_any(device, name):
+    def result(fault, exact):
+        return CASES[name].run(broken.Rewritten(device, "MATH(sqrtf)(", fault, exact=exact))
+
+    honest = result("ROUNDED_TWICE(", exact=False)
+    got, expected = honest.checksums
+    assert CASES[name].quick and honest.passed and honest.same_bits is False and got != expected
+    assert f"checksum is {got}, expected {expected}" in result("ROUNDED_TWICE(", exact=True).failure
+    assert "the test loss" in result("ONE_PERCENT_OFF(", exact=False).failure
+
+
 def test_a_wrong_formula_that_every_device_shares_fails(monkeypatch):
     right = rules.one_minus_power
     monkeypatch.setattr(rules, "one_minus_power", lambda beta, step: right(beta, step + 1))

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tercet import DeviceError, cli
+from tercet.conformance.runs import RUNS
 from tercet.devices import registry
 from tests.backends import on
 from tests.conformance import broken
@@ -28,6 +29,19 @@ def test_the_table_has_a_column_for_each_device(device, capsys):
     assert header == ["cpu", "(exact)", "numpy", "(not", "exact)"]
     assert row == ["random", row[1], "ulp,", "same", "bits", row[1], "ulp"] and 0 < float(row[1]) <= 4
     assert "cpu: passed 1 case(s)" in out
+
+
+@on("cpu")
+def test_checksums_stand_beside_the_expected_ones(device, install, capsys):
+    install(cpu=lambda: device, rough=lambda: broken.Rewritten(device, "MATH(sqrtf)(", "ROUNDED_TWICE("))
+    words = "--device", "cpu", "--device", "rough", "--only", "training/"
+    status, out, _ = command(capsys, *words)
+    rows = {first: rest for first, *rest in map(str.split, filter(None, out.splitlines()))}
+    assert status == 1 and rows["checksum"] == ["expected", "cpu", "rewritten"]
+    rough = json.loads(command(capsys, *words, "--json")[1])["devices"][1]["checksums"]
+    for run in RUNS:
+        assert rows[run.model] == [run.checksum, run.checksum, rough[run.model]["got"]]
+        assert rough[run.model]["got"] != rough[run.model]["expected"] == run.checksum
 
 
 def test_every_usable_device_is_checked_and_one_failure_sets_the_status(install, capsys):
