@@ -16,7 +16,7 @@ EXTRAS_demo = opencl
 EXTRAS_dev = $(if $(filter cuda12,$(CUDA)),test,dev)
 EXTRAS_bench = bench
 
-.PHONY: demo test lint bench setup opencl-driver clean
+.PHONY: demo test lint api bench setup opencl-driver clean
 .NOTPARALLEL:
 
 demo: $(VENV)/has-demo opencl-driver
@@ -29,6 +29,10 @@ lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/python scripts/typecheck.py
+
+# Records additions to the public surface, in its pinned list and in docs/api.md.
+api: $(VENV)/has-dev
+	$(BIN)/python -m scripts.public
 
 bench: $(VENV)/has-bench opencl-driver
 	$(BIN)/python -m benchmarks $(ARGS)

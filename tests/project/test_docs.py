@@ -1,35 +1,20 @@
 """Every ```python block of the README and the docs runs. Fence one that cannot run everywhere as ```py."""
 
-import re
 import subprocess
 import sys
-import textwrap
 
 import pytest
 
-from tests.project.checkout import ROOT
-
-_BLOCK = re.compile(r"^[ \t]*```python\b.*\n((?:.*\n)*?)[ \t]*```", re.MULTILINE)
-
-
-def script_of(page):
-    """The page's blocks as one script, each line under its number in the page."""
-    text, script = page.read_text(encoding="utf-8"), ""
-    for block in _BLOCK.finditer(text):
-        script += "\n" * (text.count("\n", 0, block.start(1)) - script.count("\n")) + textwrap.dedent(block[1])
-    return script
+from tests.project.pages import PAGES, code_of
 
 
 def run_page(page, folder):
     script = folder / f"{page.stem}_md.py"
-    script.write_text(script_of(page), encoding="utf-8")
+    script.write_text(code_of(page), encoding="utf-8")
     return subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True, timeout=300)
 
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if script_of(page)]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_in_a_page_runs(page, tmp_path):
     done = run_page(page, tmp_path)
     assert done.returncode == 0, done.stderr
