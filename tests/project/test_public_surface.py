@@ -3,6 +3,7 @@
 import ast
 import importlib
 import inspect
+import re
 
 import pytest
 
@@ -77,8 +78,8 @@ def dotted_uses(source):
                     meanings[alias.asname or alias.name] = full
                     yield full
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute):
-            first, _, rest = ast.unparse(node).partition(".")
+        if isinstance(node, ast.Attribute) and re.fullmatch(r"[\w.]+", chain := ast.unparse(node)):
+            first, _, rest = chain.partition(".")
             if first in meanings or first == "tercet":
                 yield f"{meanings.get(first, first)}.{rest}"
 
