@@ -3,7 +3,7 @@
  * B is packed, DEPTH rows at a time, and streams from the second-level cache. A is read where it lies, through offsets,
  * unless the kernel is HEAVY. Sums rest in memory between passes, which continues each chain exactly.
  */
-#define DEPTH 256
+#define DEPTH 320
 #define PANEL (64 / SUM_BYTES)
 #define VECTORS (64 / VECTOR_BYTES)
 #define ROW_VECTORS (LANES / PANEL * VECTORS)
