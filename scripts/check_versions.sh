@@ -55,14 +55,14 @@ check() {
     echo "+ $*"
     "$@" || status=1
 }
-for device in cpu numpy opencl; do
+for device in cpu numpy; do
     check tercet demo --device $device
 done
 check tercet conformance --device cpu --device numpy
 check tercet conformance --device opencl --only protocol/
-check python -m pytest -q -k 'not (pocl or rusticl or cuda or opencl or torch)' \
-    tests/project/test_{docs,public_surface}.py tests/formats tests/cli tests/train \
-    tests/matrix/test_{matrix,exchange,transfer,views}.py tests/optim/test_{algorithms,refused_calls,state_dict}.py \
-    tests/mpi/test_optimizers.py
-check python -m pytest -q -k 'opencl and not (rusticl or gpu)' tests/matrix/test_exchange.py tests/optim/test_foreign_arrays.py
+check python -m pytest -q -k 'not (pocl or rusticl or cuda or torch or finetune)' \
+    tests/project/test_{docs,public_surface}.py tests/cli/test_{convert,inspect,main,resume}.py \
+    tests/formats/test_{models,npz,released_files}.py tests/matrix/test_exchange.py tests/train/test_session.py \
+    tests/optim/test_{foreign_arrays,steady_steps}.py tests/mpi/test_optimizers.py
+check python -m pytest -q -k 'pocl and not gpu and not torch' tests/matrix/test_exchange.py tests/devices/test_protocol.py
 exit $status

@@ -9,9 +9,11 @@ import pytest
 
 import tercet
 from tercet import Matrix, asmatrix
+from tests import emulation
 from tests.backends import need, on, open_backend, real_gpu
 from tests.matrix.comparing import DTYPES, NUMPY_DTYPES, assert_is, pair, small
 
+HAS_VERSIONED_DLPACK = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 HAS_READ_ONLY_DLPACK = np.lib.NumpyVersion(np.__version__) >= "2.2.5"
 
 
@@ -93,6 +95,11 @@ def test_dlpack_with_numpy(dtype):
     array = small((4, 6), dtype)
     matrix = asmatrix(OnlyDLPack(part(array)))
     assert_is(matrix, part(array))
+    if not HAS_VERSIONED_DLPACK:
+        # What came in the older capsule is read-only, which that capsule cannot pass on.
+        with pytest.raises(BufferError, match="readonly"):
+            np.from_dlpack(matrix)
+        matrix = asmatrix(part(array))
     assert np.from_dlpack(matrix).ctypes.data == part(array).ctypes.data
     assert np.from_dlpack(matrix).strides == part(array).strides
 
@@ -224,6 +231,8 @@ def test_device_memory_reaches_numpy_only_as_a_copy_that_was_asked_for(device):
 
 @pytest.mark.parametrize("offer", [lambda array: array, OnlyDLPack, only_interface])
 def test_a_cupy_array_is_shared_and_kept_alive(cupy, offer):
+    if offer is OnlyDLPack and emulation.is_installed() and not HAS_VERSIONED_DLPACK:
+        pytest.skip("the emulation's capsules are NumPy's, and this one's count as read-only")
     model = small((4, 6))
     array = cupy.asarray(model)
     matrix = asmatrix(offer(part(array)))
