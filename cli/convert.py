@@ -9,7 +9,10 @@ from __future__ import annotations
 import argparse
 
 from ..formats import layouts
+from ..formats.contents import GOCUNETS
+from ..formats.refusal import listed
 from ..kernels.dtypes import FLOATS, INTEGERS, dtype_named
+from .models import report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,4 +59,10 @@ def run(arguments: argparse.Namespace) -> int:
             files.write(arguments.output, contents, format)
         except ValueError as error:
             raise ValueError(f"{error} (see --drop, --dtype and --layout)") from None
+    is_marked_anew = arguments.layout or (format == GOCUNETS and GOCUNETS not in contents.sections)
+    if is_marked_anew and (names := changes.flattened_weights(contents)):
+        report(
+            f"warning: the inputs of {listed(names)} stay in the order in which the original network flattened its "
+            f"images, whatever layout OUT states; a network of the other layout would give wrong outputs"
+        )
     return 0

@@ -18,7 +18,6 @@ from ..formats.datasets import Dataset, read_dataset
 from ..kernels.layout import Shape
 from ..matrix.matrix import Matrix
 from ..nn import Layer, Loss, NLLLoss
-from ..nn.description import build_layer, build_loss
 from ..train import archive, recipes
 from ..train.batches import Examples
 from ..train.meetings import rank_of_process
@@ -40,13 +39,12 @@ class Weights:
         with files.opened(path) as contents:
             facts = archive.facts_of(contents)
             labels = (facts and facts.labels) or contents.metadata.get("labels")
-            is_archive = facts is not None and contents.origin.startswith("Tercet checkpoint")
             return cls(
                 path,
                 {name: tensor.shape for name, tensor in contents.weights.items()},
                 contents.metadata,
                 list(map(str, labels)) if isinstance(labels, list) else None,
-                is_archive and "network" in contents.sections[archive.SESSION],
+                archive.has_network(contents),
             )
 
     def copy_into(self, model: Layer) -> None:
@@ -120,10 +118,8 @@ def _network_for(model: str | None, weights: Weights | None) -> str | Weights:
 
 
 def _build(path: str, device: Device) -> tuple[Layer, NLLLoss, Shape | None]:
-    with files.opened(path) as contents, archive.refusing():
-        section, facts = contents.sections[archive.SESSION], archive.facts_of(contents)
-        archive.check_sizes(section["network"], "", dict(contents.weights))
-        model, loss = build_layer(section["network"], device), build_loss(section.get("loss"))
+    with files.opened(path) as contents:
+        (model, loss), facts = archive.build_network(contents, device), archive.facts_of(contents)
     if not isinstance(loss, NLLLoss):
         raise ValueError(f"{path!r}: got a network with {loss!r}, expected a classifier: NLLLoss or CrossEntropyLoss")
     if not model.parameters():

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from ..train.recipes import OPTIMIZERS
+from ..train.recipes import MODELS, OPTIMIZERS
 
 _VARIABLES = {"data": "DATA_DIR", "splits": "N_SPLITS", "split": "SPLIT"}
 #: The others would change the weights that a resumed run passes through. The data is compared by its content.
@@ -79,7 +79,7 @@ def _checked(name: str, source: str, value: Any) -> Any:
 
 def _lasting(name: str) -> str:
     """A path that still holds from another folder. A recipe or a data set's name stays as it is."""
-    return name if name in ("mlp", "cnn") or not os.path.exists(name) else os.path.realpath(name)
+    return name if name in MODELS or not os.path.exists(name) else os.path.realpath(name)
 
 
 def fresh(chosen: Mapping[str, tuple[str, Any]], defaults: Settings | None = None) -> Settings:

@@ -120,12 +120,20 @@ def replacing(path: str) -> Iterator[BinaryIO]:
             os.unlink(temporary)
 
 
-def write_bytes(file: Any, data: bytes) -> None:
-    """To a path, atomically where it is a plain file, or to a binary stream."""
+@contextmanager
+def writing(file: Any) -> Iterator[BinaryIO | Sink]:
+    """A plain file is replaced atomically. A stream, a pipe or a device is written in order."""
     if not is_path(file):
-        (sink := Sink(file)).write(data)
+        yield (sink := Sink(file))
         sink.flush()
-        return
-    path = os.fsdecode(file)
-    with os_errors_naming(path), open(path, "wb") if is_special(path) else replacing(path) as out:
+    elif is_special(path := os.fsdecode(file)):
+        with os_errors_naming(path), open(path, "wb") as stream:
+            yield Sink(stream)
+    else:
+        with replacing(path) as out:
+            yield out
+
+
+def write_bytes(file: Any, data: bytes) -> None:
+    with writing(file) as out:
         out.write(data)

@@ -14,17 +14,17 @@ import numpy as np
 from ..kernels.dtypes import FLOAT64, Array, DType
 from ..matrix.values import convert_on_host
 from . import files, layouts, plain
-from .contents import GOCUNETS, OPTIMIZER, Contents
-from .refusal import Refusal, joined, listed, shown
+from .contents import GOCUNETS, OPTIMIZER, SESSION, Contents
+from .refusal import Refusal, joined, shown
 from .streams import is_path, label_of
-from .tensor import Tensor
+from .tensor import Tensor, check_fit
 
 #: float64 holds every whole number up to this.
 _EXACT = 2**53
 _LARGEST = float(np.finfo(FLOAT64).max)
 _OVERRIDE = "give weights (--weights or --plain) to ignore the counts"
 
-_EXAMPLES, _SESSION = "examples", "session"
+_EXAMPLES = "examples"
 #: Keys of the session's section, and of the metadata, that hold for the average though only some files state them.
 _OF_NETWORK = ("network", "loss", "input_shape", "input_size", "output_size")
 _OF_DATA = ("labels", "label_column", "holdout")
@@ -69,7 +69,7 @@ class _Mean:
 
     def __init__(self, name: str, first: Tensor) -> None:
         self._name, self._stored, self._total = shown(name), replace(first, pieces=lambda: iter(())), 0.0
-        self.dtype, self.shape = first.dtype, layouts.standard(first).shape
+        self.like = layouts.standard(self._stored)
         self._pieces: list[Array] = []
         self._summed: set[int] = set()
 
@@ -79,7 +79,7 @@ class _Mean:
         for number, piece in enumerate(tensor.pieces()):
             if not (is_finite := np.isfinite(piece)).all():
                 at = int(is_finite.argmin())
-                index = [int(n) for n in np.unravel_index(start + at, self.shape)]
+                index = [int(n) for n in np.unravel_index(start + at, self.like.shape)]
                 raise Refusal(f"{self._name} has {piece[at]} at {index}, expected finite values")
             start += piece.size
             if not weight:
@@ -106,29 +106,15 @@ class _Mean:
                 with np.errstate(over="ignore", under="ignore"):
                     mean = piece / (self._total / _unit(self._total))
                     # Rounding alone can carry a mean of the largest values past them.
-                    piece = _narrowed(np.clip(mean, -_LARGEST, _LARGEST, out=mean), self.dtype)
+                    piece = _narrowed(np.clip(mean, -_LARGEST, _LARGEST, out=mean), self.like.dtype)
             yield piece
 
     def result(self, keeps_layout: bool) -> Tensor:
         layout = self._stored.layout if keeps_layout else None
-        tensor = Tensor(self.dtype, self.shape, self._results, layout and layouts.NCHW)
+        tensor = Tensor(self.like.dtype, self.like.shape, self._results, layout and layouts.NCHW)
         if layout == layouts.VECTORED:
             return layouts.vectored(tensor, self._stored.shape[-1], self._name)
         return layouts.channels_last(tensor) if layout == layouts.NHWC else tensor
-
-
-def _check_alike(tensors: dict[str, Tensor], means: dict[str, _Mean], first: str) -> None:
-    missing, unexpected = [name for name in means if name not in tensors], [n for n in tensors if n not in means]
-    mismatched = [
-        f"{shown(name)} (got {tensor.dtype} {tensor.shape}, expected {means[name].dtype} {means[name].shape})"
-        for name, tensor in tensors.items()
-        if name in means and (tensor.dtype, tensor.shape) != (means[name].dtype, means[name].shape)
-    ]
-    if missing or unexpected or mismatched:
-        raise Refusal(
-            f"it does not match {first}; missing: {listed(missing)}; unexpected: {listed(unexpected)}; "
-            f"mismatched: {joined(mismatched)}"
-        )
 
 
 def _count(value: Any) -> int | None:
@@ -184,9 +170,7 @@ class _Description:
         self._has_session = False
 
     def add(self, contents: Contents, label: str) -> None:
-        metadata, session = contents.metadata, contents.sections.get(_SESSION, {})
-        if not isinstance(session, dict):
-            raise Refusal(f"its section {_SESSION!r}: got {shown(session)}, expected an object")
+        metadata, session = contents.metadata, contents.session
         self._has_session |= bool(session)
         facts = {key: session.get(key) for key in _OF_NETWORK} | {key: metadata.get(key) for key in _OF_DATA}
         facts |= {"labels": session.get("labels") or facts["labels"], GOCUNETS: contents.sections.get(GOCUNETS)}
@@ -216,7 +200,7 @@ class _Description:
             return {}, sections
         if self._has_session and format != "npz":
             described = {key: facts[key] for key in (*_OF_NETWORK, "labels") if key in facts}
-            sections[_SESSION] = {"step": 0, "seed": 0} | described
+            sections[SESSION] = {"step": 0, "seed": 0} | described
         metadata = {key: value for key, value in (self._shared or {}).items() if key not in _OF_ONE_RUN}
         return metadata | {key: facts[key] for key in _OF_DATA if key in facts}, sections
 
@@ -256,7 +240,7 @@ class _Average:
         if not self.means:
             self.means, self._first = {name: _Mean(name, x) for name, x in contents.weights.items()}, label
         tensors = {name: layouts.standard(tensor) for name, tensor in contents.weights.items()}
-        _check_alike(tensors, self.means, self._first)
+        check_fit(tensors, {name: mean.like for name, mean in self.means.items()}, f"it does not match {self._first}")
         self.description.add(contents, label)
         self.had_optimizer |= OPTIMIZER in contents.sections
         if weight is None:

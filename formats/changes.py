@@ -62,6 +62,19 @@ def with_dtype(contents: Contents, dtype: DType) -> Contents:
     return replace(contents, weights=contents.weights | changed)
 
 
+def flattened_weights(contents: Contents) -> list[str]:
+    """The dense weights that follow a convolution, and whose inputs therefore keep the order of one layout."""
+    found, channels = [], 0
+    for name, tensor in contents.weights.items():
+        if name.rpartition(".")[2] == "weight" and len(shape := tensor.shape) > 1:
+            if layouts.hides_order(tensor, channels):
+                found.append(name)
+            # A weight with one row is a normalisation's vector.
+            if shape[0] > 1:
+                channels = shape[0] if len(shape) > 2 else 0
+    return found
+
+
 def with_layout(contents: Contents, layout: str, width: int) -> Contents:
     """`width` is the length of NCHWvectC's vectors. Tensors that this layout is not for become NCHW."""
     change = layouts.channels_last if layout == layouts.NHWC else layouts.standard

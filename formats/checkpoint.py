@@ -14,7 +14,7 @@ import numpy as np
 
 from ..kernels.dtypes import FLOAT64
 from . import layouts, plain, safetensors
-from .contents import Contents
+from .contents import CHECKPOINT, Contents
 from .refusal import Refusal, listed, shown
 from .safetensors import Entry, Header
 from .source import Source
@@ -83,7 +83,7 @@ def _read_checkpoint(source: Source, header: Header) -> Contents:
     }
     tensors = {name: _tensor(source, name, entry, int(checksums[name], 16)) for name, entry in entries.items()}
     weights = {name: layouts.marked(tensors.pop(name), note.get("layout"), shown(name)) for name, note in notes.items()}
-    return Contents(weights, *plain.metadata_and_sections(record, tensors), f"Tercet checkpoint, version {version}")
+    return Contents(weights, *plain.metadata_and_sections(record, tensors), f"{CHECKPOINT}, version {version}")
 
 
 def _weight_notes(notes: Any, entries: Mapping[str, Entry]) -> dict[str, dict[str, Any]]:

@@ -6,12 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from .refusal import Refusal, shown
 from .tensor import Tensor
 
 #: The section with an optimizer's state dict.
 OPTIMIZER = "optimizer"
 #: The section with the kind of each entry of a gocunets file.
 GOCUNETS = "gocunets"
+#: The section that makes a checkpoint a training session's archive.
+SESSION = "session"
+#: How the origin of a checkpoint starts.
+CHECKPOINT = "Tercet checkpoint"
 
 
 @dataclass(frozen=True)
@@ -25,3 +30,10 @@ class Contents:
     origin: str = ""
     #: Reads the whole file once, and raises if it is damaged. Later reads raise before giving a piece that differs.
     verify: Callable[[], None] = lambda: None
+
+    @property
+    def session(self) -> dict[str, Any]:
+        """Empty where there is none."""
+        if not isinstance(section := self.sections.get(SESSION, {}), dict):
+            raise Refusal(f"its section {SESSION!r}: got {shown(section)}, expected an object")
+        return section

@@ -13,7 +13,7 @@ from . import atomic, checkpoint, gocunets, npz
 from .contents import Contents
 from .refusal import Refusal, listed, naming
 from .source import source_of
-from .streams import Sink, is_path, label_of, os_errors_naming
+from .streams import is_path, label_of
 
 _FORMATS = {"safetensors": checkpoint, "npz": npz, "gocunets": gocunets}
 _SUFFIXES = {".safetensors": "safetensors", ".npz": "npz", ".json": "gocunets"}
@@ -67,12 +67,5 @@ def write(file: Any, contents: Contents, format: str | None = None) -> None:
     with naming(label):
         if wrong := [name for name in contents.weights if re.search("[\ud800-\udfff]", name)]:
             raise Refusal(f"got the names {listed(wrong)}, expected valid Unicode")
-        if not is_path(file):
-            writer(sink := Sink(file), contents)
-            sink.flush()
-        elif atomic.is_special(path := os.fsdecode(file)):
-            with os_errors_naming(path), open(path, "wb") as stream:
-                writer(Sink(stream), contents)
-        else:
-            with atomic.replacing(path) as out:
-                writer(out, contents)
+        with atomic.writing(file) as out:
+            writer(out, contents)

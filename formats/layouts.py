@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -56,6 +57,13 @@ def vectored(tensor: Tensor, width: int, what: str) -> Tensor:
     split = (n, channels // width, width, h, w)
     tensor = tensor.rearranged((*split[:2], h, w, width), lambda array: np.moveaxis(array.reshape(split), 2, -1))
     return replace(tensor, layout=VECTORED)
+
+
+def hides_order(tensor: Tensor, channels: int) -> bool:
+    """Whether a weight takes a flattened image of so many channels, and its shape does not show where those lie."""
+    shape = standard(tensor).shape
+    inputs = math.prod(shape[1:])
+    return 1 < channels < inputs and inputs % channels == 0 and shape[1] in (1, inputs)
 
 
 def with_four_axes(tensor: Tensor) -> Shape:

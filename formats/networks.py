@@ -38,10 +38,12 @@ def entries_of(model: Any, weights: Mapping[str, Tensor]) -> list[Layer]:
 
 
 def _as_stored(tensor: Tensor, entry: Layer) -> Tensor:
-    if entry.is_channels_last and len(tensor.shape) == 2:
+    if len(tensor.shape) == 2:
         # Its inputs are in that order already. The image's height and width are not known, only their product.
         outputs, inputs = tensor.shape
-        channels = entry.channels if entry.channels and inputs % entry.channels == 0 else inputs
+        channels = entry.channels if entry.channels and inputs % entry.channels == 0 else inputs or 1
+        if not entry.is_channels_last:
+            return tensor.rearranged((outputs, channels, inputs // channels, 1), np.asarray)
         return replace(tensor.rearranged((outputs, inputs // channels, 1, channels), np.asarray), layout=layouts.NHWC)
     tensor = layouts.channels_last(tensor) if entry.is_channels_last else tensor
     return tensor.rearranged(layouts.with_four_axes(tensor), np.asarray)

@@ -75,6 +75,17 @@ def _fitted(tensor: Tensor, like: Tensor | None, is_channels_last: bool = False)
     return tensor.rearranged(like.shape, np.asarray) if like is not None and tensor.size == like.size else tensor
 
 
+def _check_order(tensor: Tensor, like: Tensor, ours: Layer, name: str) -> None:
+    theirs, own = (
+        layouts.NHWC if last else layouts.NCHW for last in (tensor.layout == layouts.NHWC, ours.is_channels_last)
+    )
+    if theirs != own and len(like.shape) <= 2 and layouts.hides_order(tensor, ours.channels):
+        raise Refusal(
+            f"its weight for {shown(name)} is {theirs} with dims {list(tensor.shape)}, which do not say how the image "
+            f"was flattened, and the model is {own}; load the file into a model with layout={theirs!r}"
+        )
+
+
 def renamed(
     contents: Contents, model: Mapping[str, Tensor], own: list[Layer] | None = None
 ) -> dict[str, Tensor] | None:
@@ -96,6 +107,8 @@ def renamed(
         if theirs.kind != ours.kind:
             raise Refusal(f"it has a {theirs.kind} layer where the model has {shown(name)}, expected {ours.kind}")
         prefix = name.removesuffix(role)
+        if "weight" in theirs.names and (like := model.get(f"{prefix}weight")) is not None:
+            _check_order(contents.weights[theirs.names["weight"]], like, ours, f"{prefix}weight")
         for role, name in theirs.names.items():
             result[prefix + role] = _fitted(contents.weights[name], model.get(prefix + role), ours.is_channels_last)
     return result

@@ -12,8 +12,8 @@ from ..devices.interrupts import Interrupts
 from ..devices.view import View
 from . import files, layouts, models, networks, positions
 from .contents import GOCUNETS, OPTIMIZER, Contents
-from .refusal import Refusal, joined, listed, shown
-from .tensor import Tensor, of_view
+from .refusal import Refusal, shown
+from .tensor import Tensor, check_fit, of_view
 
 
 def _match(contents: Contents, model: Any, views: Mapping[str, View]) -> tuple[dict[str, Tensor], bool]:
@@ -29,18 +29,8 @@ def _match(contents: Contents, model: Any, views: Mapping[str, View]) -> tuple[d
     saved = saved if renamed is None else renamed
     # Hugging Face's files hold tied weights under one of their names only.
     filled = {models.memory_of(view) for name, view in views.items() if name in saved}
-    missing = [name for name, view in views.items() if name not in saved and models.memory_of(view) not in filled]
-    unexpected = [name for name in saved if name not in own]
-    mismatched = [
-        f"{shown(name)} (got {tensor.dtype} {tensor.shape}, expected {own[name].dtype} {own[name].shape})"
-        for name, tensor in saved.items()
-        if name in own and (tensor.dtype, tensor.shape) != (own[name].dtype, own[name].shape)
-    ]
-    if missing or unexpected or mismatched:
-        raise Refusal(
-            f"it does not fit the model; missing: {listed(missing)}; unexpected: {listed(unexpected)}; "
-            f"mismatched: {joined(mismatched)}"
-        )
+    needed = {name: own[name] for name, view in views.items() if name in saved or models.memory_of(view) not in filled}
+    check_fit(saved, needed, "it does not fit the model")
     return {name: tensor for name, tensor in saved.items() if tensor is not own[name]}, renamed is not None
 
 

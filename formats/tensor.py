@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, starmap
 from typing import Any
@@ -16,7 +16,7 @@ from ..kernels.dtypes import RAW, Array, DType
 from ..kernels.layout import Layout, Shape
 from ..matrix.indexing import sliced
 from ..matrix.values import MAX_AXES
-from .refusal import Refusal, shown
+from .refusal import Refusal, joined, listed, shown
 
 #: The most elements in a piece: few enough to stay in the cache between a copy and a checksum.
 PIECE = 1 << 18
@@ -91,8 +91,8 @@ def _as_words(view: View) -> View:
     return view.reshaped(Layout(RAW[dtype.itemsize], shape, strides))
 
 
-def of_array(array: Array, layout: str | None = None) -> Tensor:
-    return Tensor(array.dtype, array.shape, lambda: _split(array), layout)
+def of_array(array: Array) -> Tensor:
+    return Tensor(array.dtype, array.shape, lambda: _split(array))
 
 
 def of_view(view: View) -> Tensor:
@@ -112,6 +112,20 @@ def of_runs(dtype: DType, shape: Shape, read: Callable[[int, int], Array]) -> Te
         return starmap(read, pairwise(accumulate((size for _, size in blocks(shape)), initial=0)))
 
     return Tensor(dtype, shape, pieces)
+
+
+def check_fit(got: Mapping[str, Tensor], expected: Mapping[str, Tensor], verdict: str) -> None:
+    """That both have the same names, dtypes and shapes."""
+    missing, unexpected = [name for name in expected if name not in got], [name for name in got if name not in expected]
+    mismatched = [
+        f"{shown(name)} (got {tensor.dtype} {tensor.shape}, expected {like.dtype} {like.shape})"
+        for name, tensor in got.items()
+        if (like := expected.get(name)) and (tensor.dtype, tensor.shape) != (like.dtype, like.shape)
+    ]
+    if missing or unexpected or mismatched:
+        raise Refusal(
+            f"{verdict}; missing: {listed(missing)}; unexpected: {listed(unexpected)}; mismatched: {joined(mismatched)}"
+        )
 
 
 def bytes_of(piece: Array) -> memoryview:

@@ -11,7 +11,7 @@ import numpy as np
 from ..devices.checks import check_count
 from ..devices.protocol import Device
 from ..formats import files, models, plain
-from ..formats.contents import OPTIMIZER, Contents
+from ..formats.contents import CHECKPOINT, OPTIMIZER, SESSION, Contents
 from ..formats.refusal import Refusal, shown
 from ..formats.tensor import Tensor, of_view
 from ..kernels.dtypes import FLOATS
@@ -23,7 +23,6 @@ from ..optim.algorithms import SGD, Adagrad, Adam, AdamW, Lion, RMSprop
 from ..optim.optimizer import Optimizer
 from . import sizes
 
-SESSION = "session"
 _OPTIMIZERS: dict[str, Any] = {kind.__name__: kind for kind in (SGD, Adagrad, Adam, AdamW, Lion, RMSprop)}
 _ADVICE = "make a session from the model, loss and optimizer, and call its load(file)"
 
@@ -90,15 +89,8 @@ def refusing() -> Iterator[None]:
         raise Refusal(f"its section {SESSION!r}: {error}") from None
 
 
-def _section(contents: Contents) -> dict[str, Any]:
-    section = contents.sections.get(SESSION, {})
-    if not isinstance(section, dict):
-        raise Refusal(f"its section {SESSION!r}: got {shown(section)}, expected an object")
-    return section
-
-
 def facts_of(contents: Contents) -> Facts | None:
-    if not (section := _section(contents)):
+    if not (section := contents.session):
         return None
     with refusing():
         step, seed = (check_count(section.get(name), name) for name in ("step", "seed"))
@@ -110,13 +102,13 @@ def facts_of(contents: Contents) -> Facts | None:
         return Facts(step, seed, batch_size, shape, inputs, outputs, sizes.check_labels(section.get("labels"), None))
 
 
-def check_sizes(layer: Any, path: str, unused: dict[str, Tensor]) -> None:
+def _check_sizes(layer: Any, path: str, unused: dict[str, Tensor]) -> None:
     """Each layer must have its weight in the file, so that a small file cannot ask for much memory."""
     kind = layer.get("type") if isinstance(layer, dict) else None
     if kind == "Sequential" and isinstance(pairs := layer.get("layers"), list):
         for pair in pairs:
             if isinstance(pair, list) and len(pair) == 2:
-                check_sizes(pair[1], f"{path}{pair[0]}.", unused)
+                _check_sizes(pair[1], f"{path}{pair[0]}.", unused)
         return
     if kind == "Linear":
         shape = [layer.get("out_features"), layer.get("in_features")]
@@ -156,15 +148,30 @@ def _optimizer(state: Any, names: Any, model: Layer, options: Mapping[str, Any])
     return optimizer
 
 
-def build(contents: Contents, device: Device, options: Mapping[str, Any]) -> tuple[Layer, Loss, Optimizer]:
-    """What an archive describes, still with fresh weights and state. The optimizer gets the `options`."""
-    section = _section(contents)
+def _is_archive(contents: Contents) -> bool:
     # An .npz file may be compressed, so its size would be no limit on the network's.
-    if not section or not contents.origin.startswith("Tercet checkpoint"):
+    return bool(contents.session) and contents.origin.startswith(CHECKPOINT)
+
+
+def has_network(contents: Contents) -> bool:
+    return _is_archive(contents) and "network" in contents.session
+
+
+def build_network(contents: Contents, device: Device) -> tuple[Layer, Loss]:
+    """What an archive describes, still with fresh weights."""
+    if not _is_archive(contents):
         raise Refusal(f"it describes no network, expected an archive from TrainingSession.save; {_ADVICE}")
-    if "network" not in section:
+    if not has_network(contents):
         raise Refusal(f"its model or loss is not all built in, and an archive holds data, not code; {_ADVICE}")
-    check_sizes(section["network"], "", dict(contents.weights))
+    section = contents.session
+    _check_sizes(section["network"], "", dict(contents.weights))
     with refusing():
-        model, loss = build_layer(section["network"], device), build_loss(section.get("loss"))
-        return model, loss, _optimizer(contents.sections.get(OPTIMIZER), section.get("parameters"), model, options)
+        return build_layer(section["network"], device), build_loss(section.get("loss"))
+
+
+def build(contents: Contents, device: Device, options: Mapping[str, Any]) -> tuple[Layer, Loss, Optimizer]:
+    """The network and its optimizer, which has fresh state and gets the `options`."""
+    model, loss = build_network(contents, device)
+    with refusing():
+        state, names = contents.sections.get(OPTIMIZER), contents.session.get("parameters")
+        return model, loss, _optimizer(state, names, model, options)

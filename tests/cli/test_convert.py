@@ -121,3 +121,19 @@ def test_a_refusal_is_one_line_and_leaves_no_file(words, cause, capsys):
     error = capsys.readouterr().err
     assert error.startswith("tercet: error: ") and cause in error and error.count("\n") == 1
     assert sorted(os.listdir()) == ["run", "wide"]
+
+
+@pytest.mark.parametrize(
+    ("words", "inputs", "warns"),
+    [
+        ("out.json", 12, True),
+        ("out.safetensors --layout NHWC", 12, True),
+        ("out.npz", 12, False),
+        ("out.json", 3, False),
+    ],
+)
+def test_a_dense_weight_that_keeps_the_order_of_one_layout_is_pointed_out(words, inputs, warns, capsys):
+    shapes = {"conv.weight": (3, 2, 2, 2), "fc.weight": (2, inputs), "last.weight": (2, 6)}
+    tercet.save("in.npz", {name: np.ones(shape, "f4") for name, shape in shapes.items()})
+    convert(f"in.npz {words}")
+    assert capsys.readouterr().err.startswith("warning: the inputs of 'fc.weight' stay in the order") == warns

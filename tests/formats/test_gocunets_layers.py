@@ -43,13 +43,32 @@ def test_a_file_gives_the_same_outputs_in_either_layout(source, target):
     np.testing.assert_allclose(output(model), output(reference), atol=1e-5)
 
 
-@pytest.mark.parametrize(("source", "target"), [("NCHW", "NCHW"), ("NHWC", "NHWC"), ("NHWC", "NCHW")])
+@pytest.mark.parametrize("source", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("target", ["NCHW", "NHWC"])
 def test_a_saved_model_gives_the_same_outputs(source, target):
     model, other = cnn(source, 1), cnn(target, 2)
     data = saved(model, format="gocunets")
     assert [(x["layer"], x["weight"]["format"]) for x in json.loads(data)["Layers"]] == [("CNN", source)] * 2
     tercet.load(io.BytesIO(data), other)
     np.testing.assert_allclose(output(other), output(model), atol=1e-5)
+
+
+@pytest.mark.parametrize(("source", "target"), [("NCHW", "NHWC"), ("NHWC", "NCHW")])
+def test_a_dense_weight_that_hides_its_order_suits_only_its_own_layout(source, target):
+    model, same, other = cnn(source, 1), cnn(source, 2), cnn(target, 2)
+    document = json.loads(saved(model, format="gocunets"))
+    document["Layers"][1]["weight"]["dims"] = [2, 36, 1, 1] if source == "NCHW" else [2, 1, 1, 36]
+    tercet.load(layers(*document["Layers"]), same)
+    np.testing.assert_array_equal(output(same), output(model))
+    with pytest.raises(ValueError, match=f"'3.weight' is {source} .* flattened, and the model is {target}"):
+        tercet.load(layers(*document["Layers"]), other)
+
+
+@pytest.mark.filterwarnings("ignore:gocunets files hold no running statistics")
+def test_a_normalisation_of_the_flattened_image_suits_only_its_own_layout():
+    first, second = (nn.Sequential(*list(cnn(x, 1))[:3], nn.BatchNorm(36, device="numpy")) for x in ("NCHW", "NHWC"))
+    with pytest.raises(ValueError, match=r"'3\.weight' is NCHW .* flattened"):
+        tercet.load(io.BytesIO(saved(first, format="gocunets")), second)
 
 
 def test_batch_normalisation_warns_of_its_statistics_both_ways():
