@@ -14,7 +14,7 @@ import numpy as np
 from ..devices import Device
 from ..formats import files
 from ..formats.calls import load, read_weights
-from ..formats.datasets import Dataset, read_dataset
+from ..formats.datasets import Dataset, read_for_model
 from ..kernels.layout import Shape
 from ..matrix.matrix import Matrix
 from ..nn import Layer, Loss, NLLLoss
@@ -32,18 +32,19 @@ class Weights:
     shapes: dict[str, Shape]
     metadata: dict[str, Any]
     labels: list[str] | None
+    features: list[str] | None
     has_network: bool
 
     @classmethod
     def of(cls, path: str) -> Weights:
         with files.opened(path) as contents:
             facts = archive.facts_of(contents)
-            labels = (facts and facts.labels) or contents.metadata.get("labels")
             return cls(
                 path,
                 {name: tensor.shape for name, tensor in contents.weights.items()},
                 contents.metadata,
-                list(map(str, labels)) if isinstance(labels, list) else None,
+                _names((facts and facts.labels) or contents.metadata.get("labels")),
+                _names(contents.metadata.get("features")),
                 archive.has_network(contents),
             )
 
@@ -62,8 +63,14 @@ class Task:
     #: A recipe, or the archive that described the network.
     name: str
     labels: list[str]
+    #: As they are recorded, where the data or the weights name them.
+    features: list[str] | None
     train: Examples
     test: Examples
+
+
+def _names(value: Any) -> list[str] | None:
+    return list(map(str, value)) if isinstance(value, list) else None
 
 
 def report(text: str) -> None:
@@ -79,9 +86,8 @@ def prepare(settings: Settings, path: str | None, device: Device) -> Task:
     network = _network_for(settings.model, weights)
     described = [file for file in (weights, network) if isinstance(file, Weights)]
     labels = next((file.labels for file in described if file.labels), None)
-    dataset = read_dataset(
-        settings.data, label_column=settings.label_column, holdout=settings.holdout, labels=labels, report=report
-    )
+    features = described[0].features if described else None
+    dataset, features = read_for_model(settings.data, settings.label_column, settings.holdout, labels, features, report)
     sample, loss = dataset.train_x.shape[1:], NLLLoss()
     if isinstance(network, Weights):
         name, (model, loss, shape) = os.path.realpath(network.path), _build(network.path, device)
@@ -100,7 +106,7 @@ def prepare(settings: Settings, path: str | None, device: Device) -> Task:
         Examples(x.reshape(-1, *shape), y, dataset.divisor)
         for x, y in ((dataset.train_x, dataset.train_y), (dataset.test_x, dataset.test_y))
     )
-    return Task(model, loss, name, list(dataset.labels), train, test)
+    return Task(model, loss, name, list(dataset.labels), features, train, test)
 
 
 def _network_for(model: str | None, weights: Weights | None) -> str | Weights:

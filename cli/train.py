@@ -101,6 +101,7 @@ def run(arguments: argparse.Namespace) -> int:
         metadata = {
             "examples": len(batches.rows),
             "labels": task.labels,
+            **({"features": task.features} if task.features else {}),
             "label_column": settings.label_column,
             "holdout": settings.holdout,
             "run": record,

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from ..kernels.dtypes import Array
-from . import arrays, idx
+from . import arrays, features, idx
 from .classes import classify
 from .refusal import joined
 from .samples import FEWEST_PIXELS, Report, Samples, unpacked
@@ -126,8 +126,11 @@ def _as_inputs(sets: list[Samples]) -> tuple[list[Array], float]:
         return xs, 1.0
     if is_square:
         xs = [x.reshape(-1, 1, side, side) for x in xs]
+    # Black-and-white pictures and one-hot features are scaled already.
+    if xs[0].max() <= 1:
+        return xs, 1.0
     if any(x.dtype != np.uint8 for x in xs):
-        if not all(map(_fits_a_byte, xs)) or xs[0].max() <= 1:
+        if not all(map(_fits_a_byte, xs)):
             return xs, 1.0
         narrow = [x.astype(np.uint8) for x in xs]
         return (narrow, 255.0) if all(map(np.array_equal, narrow, xs)) else (xs, 1.0)
@@ -161,10 +164,27 @@ def read_dataset(
 
     Anything wrong with the files is a `ValueError` or an `OSError` that names the place.
     """
+    return read_for_model(source, label_column, holdout, labels, None, report or (lambda text: None))[0]
+
+
+def read_for_model(
+    source: str | os.PathLike[str],
+    label_column: str | int | None,
+    holdout: float,
+    labels: Sequence[str] | None,
+    trained_features: list[str] | None,
+    report: Report,
+) -> tuple[Dataset, list[str] | None]:
+    """The data, with a trained model's features in their order, and what to record of the features' names."""
     if not 0 <= holdout < 1:
         raise ValueError(f"holdout: got {holdout!r}, expected a share from 0 up to, but not including, 1")
-    report = report or (lambda text: None)
     sets = _read(source, label_column, report)
+    if trained_features:
+        sets = features.matched(sets, trained_features, report)
+    return _dataset(sets, holdout, labels, report), trained_features or features.recorded(sets[0].features) or None
+
+
+def _dataset(sets: list[Samples], holdout: float, labels: Sequence[str] | None, report: Report) -> Dataset:
     xs, divisor = _as_inputs(sets)
     classes, ys = classify(sets, labels, report)
     if len(sets) == 2:

@@ -39,6 +39,8 @@ class Samples:
     place: Callable[[int], str]
     #: Whether flat rows are pixels, where the file tells.
     is_pixels: bool | None = None
+    #: The names of the columns of `x`, where a header gives them and they are not pixels.
+    features: tuple[str, ...] = ()
 
 
 @contextmanager

@@ -153,7 +153,10 @@ def _samples(path: Path, grid: Grid, columns: _Columns) -> Samples:
     # Not the grid itself, whose text would then stay in memory.
     lines, title = grid.lines, grid.title(columns.label)
     x = x if is_pixels is not False else x.astype(np.float32, copy=False)
-    return Samples(x, np.array(labels), str(path), lambda row: f"{path}: line {lines[row]}, {title}", is_pixels)
+    features = () if is_pixels else tuple(names)
+    return Samples(
+        x, np.array(labels), str(path), lambda row: f"{path}: line {lines[row]}, {title}", is_pixels, features
+    )
 
 
 def read(path: Path, test_path: Path | None, label_column: str | int | None, report: Report) -> list[Samples]:

@@ -31,6 +31,8 @@ def widen(raw: Value, stored: DType) -> Value:
 def narrow(value: Value, stored: DType) -> Value:
     """What to store in an array of dtype `stored`: floats round to nearest even, and saturate as integers."""
     if stored in HALVES:
+        if is_bfloat16(stored) and value.dtype.kind in "iu":
+            value = _integer_to_odd(value)
         single = _round_to_odd(value) if value.dtype == FLOAT64 else cast(value, FLOAT32)
         return to_half(single, stored)
     if stored.kind in "iu" and value.is_float:
@@ -76,6 +78,16 @@ def _round_to_odd(double: Value) -> Value:
     bits = bits_of(single)
     truncated = where(abs(back) > abs(double), bits - 1, bits)
     return bitcast(where(back == double, bits, truncated | 1), FLOAT32)
+
+
+def _integer_to_odd(whole: Value) -> Value:
+    """Likewise an integer of at most 24 significant bits, which float32 holds. At least 11 remain."""
+    size, result = abs(cast(whole, FLOAT32)), whole
+    for start in range(24, 8 * whole.dtype.itemsize, 14):
+        mask = (1 << (start - 10)) - 1
+        # The sum carries into the last bit that is kept, unless all that are dropped are zero.
+        result = where(size >= 2.0**start, (whole | ((whole & mask) + mask) | mask) ^ mask, result)
+    return result
 
 
 def _saturate(value: Value, stored: DType) -> Value:

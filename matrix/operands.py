@@ -15,8 +15,9 @@ from ..devices.overlap import overlaps, same_elements
 from ..devices.protocol import Device
 from ..devices.registry import is_reproducible_twin
 from ..devices.view import View, dense_copy, no_float64
-from ..kernels.dtypes import BOOL, FLOAT64, FLOATS, HALVES, INT64, DType, as_dtype, promote
+from ..kernels.dtypes import BOOL, FLOAT64, FLOATS, HALVES, INT64, DType, as_dtype, is_bfloat16, promote
 from ..kernels.layout import Shape
+from .values import convert_on_host
 
 #: An array's dtype, or the type of a number.
 Kind: TypeAlias = DType | type
@@ -97,6 +98,9 @@ def as_scalar(number: Any, dtype: DType, name: str) -> float:
         return int(number)
     if dtype in HALVES and math.isfinite(number):
         with np.errstate(over="ignore"):
+            # bfloat16 is reached by way of float32, which rounds twice if it lands on a tie.
+            if is_bfloat16(dtype) and int(np.float32(number).view(np.uint32)) & 0xFFFF == 0x8000:
+                return float(convert_on_host(np.array(number if abs(number) < 2**63 else float(number)), dtype))
             return float(dtype.type(float(number)))
     return bool(number) if dtype == BOOL else float(number)
 

@@ -11,7 +11,7 @@ from ..devices import recording
 from ..devices.foreign import is_instance
 from ..devices.registry import open_device
 from ..devices.view import dense_copy, download, from_host
-from ..kernels.dtypes import FLOAT32, FLOAT64, SUPPORTED, Array, DType, is_bfloat16
+from ..kernels.dtypes import FLOAT64, SUPPORTED, Array, DType, is_bfloat16
 from ..kernels.layout import Shape
 
 MAX_AXES = 32
@@ -59,9 +59,11 @@ def convert_on_host(array: Array, dtype: DType) -> Array:
         return array
     is_float = array.dtype.kind == "f" or is_bfloat16(array.dtype)
     with np.errstate(all="ignore"):
-        if not (is_float and dtype.kind in "iu") and not (is_bfloat16(dtype) and array.dtype.itemsize > 4):
+        if not (is_float and dtype.kind in "iu") and not (
+            is_bfloat16(dtype) and array.dtype.itemsize > (4 if is_float else 2)
+        ):
             return array.astype(dtype)
-        source = array if array.dtype in SUPPORTED else array.astype(FLOAT64 if is_float else FLOAT32)
+        source = array.astype(FLOAT64) if is_float and array.dtype not in SUPPORTED else array
     native = dtype if dtype.isnative else dtype.newbyteorder("=")
     with recording.paused():
         return download(dense_copy(from_host(open_device("numpy"), source), native)).astype(dtype, copy=False)

@@ -14,7 +14,7 @@ from ..kernels.dtypes import FLOATS, as_dtype
 from ..kernels.random import name_key, step_key
 from ..matrix.matrix import Matrix, Parameter, wrap
 from .arrays import as_input, gradient_of
-from .options import HasOptions
+from .options import HasOptions, members
 
 Self = TypeVar("Self", bound="Layer")
 
@@ -71,12 +71,12 @@ class Layer(HasOptions):
         return self.forward(as_input(x, argument, None))
 
     def _children(self) -> Iterator[tuple[str, Layer]]:
-        return ((name, item) for name, item in _members(vars(self)) if isinstance(item, Layer))
+        return ((name, item) for name, item in members(vars(self)) if isinstance(item, Layer))
 
     def _arrays(self) -> Iterator[tuple[str, Matrix]]:
         """This layer's own parameters and buffers, each under the first name that it has."""
         seen = set()
-        for name, item in _members(vars(self)):
+        for name, item in members(vars(self)):
             is_buffer = name.partition(".")[0] in self.buffers and item is not None
             if is_buffer and not isinstance(item, Matrix):
                 raise TypeError(f"the buffer {name!r} of {type(self).__name__}: got {item!r}, expected a Matrix")
@@ -162,7 +162,7 @@ class Layer(HasOptions):
         layers = self.layers().values()
         # All are copied before any is replaced, so that a failure changes nothing.
         copies: dict[int, Matrix] = {}
-        for array in (item for layer in layers for _, item in _members(vars(layer)) if isinstance(item, Matrix)):
+        for array in (item for layer in layers for _, item in members(vars(layer)) if isinstance(item, Matrix)):
             wanted = array.dtype if real is None or array.dtype not in FLOATS else real, target or array.device
             if id(array) not in copies and (wanted[0] != array.dtype or wanted[1] is not array.device):
                 copy = copies[id(array)] = type(array)(array, *wanted)
@@ -182,18 +182,9 @@ def _join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def _members(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Everything in nested lists, tuples and dicts, by its dotted name."""
-    if isinstance(value, list | tuple | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _members(item, _join(path, str(key)))
-    else:
-        yield path, value
-
-
 def _replaced(value: Any, copies: Mapping[int, Matrix]) -> Any:
     """With the copy in place of each array that has one. Containers that hold none stay the objects they are."""
-    if not any(id(item) in copies for _, item in _members(value)):
+    if not any(id(item) in copies for _, item in members(value)):
         return value
     if isinstance(value, dict):
         return {key: _replaced(item, copies) for key, item in value.items()}
@@ -293,7 +284,7 @@ class Sequential(Layer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Such a layer would be accepted and never run.
-        if name != "_layers" and any(isinstance(item, Layer) for _, item in _members(value)):
+        if name != "_layers" and any(isinstance(item, Layer) for _, item in members(value)):
             raise AttributeError(f"cannot set the layer {name!r} of a Sequential; make a new Sequential")
         super().__setattr__(name, value)
 

@@ -72,6 +72,8 @@ class TrainingStep:
     def begin(self, seed: int, step: int) -> None:
         """A run starts, after so many steps."""
         reseed(self._model, seed, step)
+        # An option may have been changed in place, which only a look at every layer shows.
+        self._last = None
 
     def should_stop(self, wish: bool) -> bool:
         """Asked before each step."""

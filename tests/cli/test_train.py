@@ -138,6 +138,42 @@ def test_training_from_a_file_reads_the_data_as_that_did(command, start):
         assert [metadata[name] for name in ("label_column", "holdout", "examples")] == ["kind", holdout, examples]
 
 
+def write_measurements(path, header, order=(0, 1, 2)):
+    x = np.random.default_rng(0).normal(size=(40, 3))
+    rows = [f"{','.join(map(str, row[list(order)]))},{int(row[0] > 0)}" for row in x]
+    with open(path, "w") as file:
+        print(*([f"{header},label"] if header else []), *rows, sep="\n", file=file)
+
+
+@pytest.mark.parametrize("out", ["out.safetensors", "out.npz"])
+def test_feature_columns_are_matched_by_name_with_those_of_training(command, out):
+    write_measurements("data.csv", "acid,sugar,salt")
+    write_measurements("moved.csv", "Sugar,salt,acid", (1, 2, 0))
+    write_measurements("renamed.csv", "acid,sugar,fat")
+    write_measurements("bare.csv", "")
+    loss = command(f"train {out} --data data.csv --epochs 1")["loss"]
+    assert command(f"evaluate {out} --data moved.csv")["loss"] == loss
+    assert command(f"evaluate {out} --data bare.csv")["loss"] == loss and "does not name its features" in command.log
+    for name in ("data", "moved"):
+        command(f"train {out} {name}.npz --data {name}.csv --epochs 1")
+    assert bits("moved.npz") == bits("data.npz")
+    tercet.average(["data.npz", "moved.npz"], "mean.npz")
+    assert "missing: 'salt'; unexpected: 'fat'" in command.error("evaluate mean.npz --data renamed.csv")
+    command("train other.npz --data moved.csv --epochs 1")
+    assert "its features[0]: got 'Sugar', expected 'acid'" in command.error("average data.npz other.npz -o mean.npz")
+
+
+def test_names_too_long_for_an_npz_file_must_keep_their_order(command):
+    names = [letter * 30_000 for letter in "abc"]
+    write_measurements("data.csv", ",".join(names))
+    write_measurements("moved.csv", ",".join(names[::-1]), (2, 1, 0))
+    assert (
+        command("train out.npz --data data.csv --epochs 1")["loss"]
+        == command("evaluate out.npz --data data.csv")["loss"]
+    )
+    assert "other feature columns" in command.error("evaluate out.npz --data moved.csv")
+
+
 def save_archive(path, loss):
     model = nn.Sequential(nn.Linear(SIDE * SIDE, CLASSES)).initialize(0)
     tercet.TrainingSession(model, loss, tercet.optim.SGD(model.parameters())).save(path)

@@ -53,6 +53,12 @@ def test_a_neighbouring_archive_is_the_test_set(tmp_path):
     np.testing.assert_array_equal(read_dataset(tmp_path).test_x, X[:2, None])
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int64", "float32", "bool"])
+def test_zeros_and_ones_are_not_taken_for_dark_pixels(dtype, read):
+    data = read({"x": (X > 127).astype(dtype), "y": Y})
+    np.testing.assert_array_equal(data.train_x[:, 0] / data.divisor, X > 127)
+
+
 def splitmix64(index):
     z = (index + 1) * 0x9E3779B97F4A7C15 % 2**64
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64

@@ -249,3 +249,24 @@ def test_a_gradient_that_does_not_fit_is_refused(gradient, error, message):
     with pytest.raises(error, match=message):
         weight.grad = gradient
     assert weight.grad is None
+
+
+@on("numpy", "cpu")
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint32", "uint64"])
+def test_integers_round_once_to_bfloat16(device, dtype):
+    cases = [
+        (sign * ((tie << shift) + step), sign * (nearest << shift))
+        for shift in range(2, np.iinfo(dtype).max.bit_length() - 8)
+        for sign in ((1,) if dtype[0] == "u" else (1, -1))
+        for tie, even in ((257, 256), (259, 260), (511, 512))
+        for step, nearest in ((-1, tie - 1), (0, even), (1, tie + 1))
+    ]
+    values, expected = np.array([value for value, _ in cases], dtype), [nearest for _, nearest in cases]
+    assert Matrix(values, "bfloat16", device).numpy().astype("f8").tolist() == expected
+    if dtype[0] != "u":
+        assert Matrix(values, device=device).astype("bfloat16").numpy().astype("f8").tolist() == expected
+
+
+@pytest.mark.parametrize(("number", "nearest"), [(2**30 + 2**22 + 1, 2**30 + 2**23), (257 + 2**-30, 258), (257.0, 256)])
+def test_a_number_beside_bfloat16_rounds_once(number, nearest):
+    assert float(Matrix.ones((), "bfloat16", "numpy") * number) == nearest

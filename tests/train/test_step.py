@@ -70,3 +70,27 @@ def test_relu_after_pooling_gives_the_gradients_of_the_written_order(device):
     assert model[1]._output.shape == (5, 4, 3, 3) and by_hand[1]._output.shape == (5, 4, 5, 5)
     for name, parameter in model.parameters().items():
         assert_same_bits(parameter.grad.numpy(), by_hand.parameters()[name].grad.numpy())
+
+
+class Scale(nn.Layer):
+    def __init__(self):
+        self.factors = {"all": [1.0, 1.0]}
+
+    def forward(self, x):
+        return x * (self.factors["all"][0] * self.factors["all"][1])
+
+    backward = forward
+
+
+@pytest.mark.parametrize("is_in_place", [True, False])
+def test_an_option_inside_a_dict_or_a_list_is_not_replayed_over(is_in_place):
+    model = nn.Sequential(nn.Linear(2, 1, device="numpy"), scale := Scale()).initialize(0)
+    step = TrainingStep(model, nn.MSELoss(), SGD(model.parameters(), lr=0.0))
+    x, y = np.ones((3, 2), "f4"), np.zeros((3, 1), "f4")
+    before = [step(x, y)[0].item() for _ in range(3)][-1]
+    if is_in_place:
+        scale.factors["all"][0] = 2.0
+        step.begin(0, 3)
+    else:
+        scale.factors = {"all": [2.0, 1.0]}
+    assert step(x, y)[0].item() == 4 * before > 0
