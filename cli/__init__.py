@@ -16,7 +16,9 @@ from functools import partial
 
 from .. import __version__
 from ..devices import DeviceError
-from ..train.meetings import RankError, end_job, rank_of_process
+from ..train import aborts
+from ..train.endings import end_job, rank_of_process
+from ..train.meetings import RankError
 from ..train.mpi import launched_ranks
 from . import average, conformance, convert, demo, devices, evaluate, inspect, ranks, train
 
@@ -64,22 +66,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         try:
             arguments = _parse(sys.argv[1:] if argv is None else argv)
-            return int(arguments.run(arguments))
+            with aborts.worded_by(_line_for):
+                return int(arguments.run(arguments))
         finally:
             # Here, because at exit a failure could not be caught.
             if sys.stdout is not None:
                 sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
-        end_job(interrupt, partial(print, "tercet: interrupted", file=sys.stderr))
+        end_job(interrupt, partial(print, _line_for(interrupt, None), file=sys.stderr))
         return _INTERRUPTED
     except BrokenPipeError:
         _drop_unwritable_output()
         return _PIPE_CLOSED
     except _USER_ERRORS as error:
         _drop_unwritable_output()
-        where = f" on rank {rank}" if (rank := rank_of_process()) else ""
-        end_job(error, partial(print, f"tercet: error{where}: {error}", file=sys.stderr))
+        end_job(error, partial(print, _line_for(error, rank_of_process()), file=sys.stderr))
         return 1
+
+
+def _line_for(error: BaseException, rank: int | None) -> str | None:
+    if isinstance(error, KeyboardInterrupt):
+        return "tercet: interrupted"
+    where = f" on rank {rank}" if rank else ""
+    return f"tercet: error{where}: {error}" if isinstance(error, _USER_ERRORS) else None
 
 
 def _drop_unwritable_output() -> None:

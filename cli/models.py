@@ -20,7 +20,7 @@ from ..matrix.matrix import Matrix
 from ..nn import Layer, Loss, NLLLoss
 from ..train import archive, recipes
 from ..train.batches import Examples
-from ..train.meetings import rank_of_process
+from ..train.endings import rank_of_process
 from .settings import Settings
 
 

@@ -1,4 +1,4 @@
-"""How ranks find out that they no longer do the same thing, and how a job ends without a hang.
+"""How ranks find out that they no longer do the same thing.
 
 Before any data moves, the ranks exchange a small note with what each has come for. So an exception, an early exit or
 a call on only some ranks is seen by all, and raised as an error.
@@ -6,45 +6,39 @@ a call on only some ranks is seen by all, and raised as an error.
 
 from __future__ import annotations
 
-import atexit
 import hashlib
 import math
 import os
-import signal
 import struct
 import sys
-import threading
 import time
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from types import TracebackType
-from typing import Any, NoReturn
+from contextlib import contextmanager
+from typing import Any
+
+from . import aborts
 
 _NOTE = struct.Struct("24s5d")
-_FAILED, _CRASHED, _EXITED = (word.ljust(24, b"\0") for word in (b"a failure", b"an uncaught error", b"its exit"))
+_FAILED, CRASHED, EXITED = (word.ljust(24, b"\0") for word in (b"a failure", b"an uncaught error", b"its exit"))
 #: How long a rank that has failed waits to tell the others, before it aborts the job.
 _PATIENCE_SECONDS = 3.0
 #: A wait spins this long, and then sleeps, so that a rank that works alone has the cores.
 _SPIN_SECONDS, _NAP_SECONDS = 0.02, 0.001
 _MESSAGE_BYTES = 2000
-#: The name of a session's thread, which may be at a meeting while the main one crashes.
-TRAINING_THREAD = "tercet-training"
 
 # With more ranks than cores, the one that is awaited may need this core.
 _yield = getattr(os, "sched_yield", lambda: None)
-_open: list[Meetings] = []
 
 
 class RankError(RuntimeError):
     """Another rank has failed or ended, or is doing something else."""
 
 
-def _summary(error: BaseException) -> str:
+def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
-def _wait(is_done: Callable[[], bool], seconds: float = math.inf) -> bool:
+def wait(is_done: Callable[[], bool], seconds: float = math.inf) -> bool:
     start = time.monotonic()
     while not is_done():
         if (waited := time.monotonic() - start) > seconds:
@@ -67,9 +61,6 @@ class Meetings:
         self._request: Any = None
         #: What the latest meeting has raised on all ranks.
         self._known: BaseException | None = None
-        if not _open:
-            _watch_for_the_end()
-        _open.append(self)
 
     def _post(self, purpose: bytes, numbers: Sequence[float]) -> None:
         self._sent, self._known = _NOTE.pack(purpose, *numbers, *(0,) * (5 - len(numbers))), None
@@ -109,7 +100,7 @@ class Meetings:
     def meet(self, purpose: str, *numbers: float) -> Sequence[Sequence[float]]:
         self._post(purpose.encode(), numbers)
         try:
-            _wait(self._is_answered)
+            wait(self._is_answered)
         except BaseException:
             self._leave_in_haste()
             raise
@@ -129,7 +120,7 @@ class Meetings:
 
     def _leave_in_haste(self) -> None:
         """A signal's handler has raised during a wait. The others will go on to send data that nobody receives."""
-        _abort(self._mpi, lambda: print(f"tercet: rank {self.rank} was interrupted", file=sys.stderr), 130)
+        aborts.abort(self._mpi, lambda: print(f"tercet: rank {self.rank} was interrupted", file=sys.stderr), 130)
 
     def agree(self, purpose: str, facts: Mapping[str, str]) -> None:
         import json
@@ -153,9 +144,9 @@ class Meetings:
         if self._is_known_to_all(error):
             return
         self._post(_FAILED, [isinstance(error, KeyboardInterrupt)])
-        if not _wait(self._is_answered, seconds or _PATIENCE_SECONDS):
-            _abort(self._mpi, lambda: _show(error, error.__traceback__, self.rank), _status_for(error))
-        self._failure_among(self._rows(), _summary(error))
+        if not wait(self._is_answered, seconds or _PATIENCE_SECONDS):
+            aborts.abort(self._mpi, lambda: aborts.show(error, self.rank), aborts.status_for(error))
+        self._failure_among(self._rows(), summary(error))
         self._known_to_all(error)
 
     @contextmanager
@@ -175,96 +166,4 @@ class Meetings:
         if not self._is_answered():
             return False
         self._failure_among(rows := self._rows())
-        return all(row[0] in (_CRASHED, _EXITED) for row in rows)
-
-
-def _status_for(error: BaseException) -> int:
-    return 130 if isinstance(error, KeyboardInterrupt) else 1
-
-
-def _abort(mpi: Any, show: Callable[[], object], status: int) -> NoReturn:
-    with suppress(Exception):
-        show()
-        sys.stdout.flush()
-        sys.stderr.flush()
-    # The launcher drops output that it has not passed on yet.
-    time.sleep(0.2)
-    mpi.COMM_WORLD.Abort(status)
-    os._exit(status)
-
-
-def _close_all() -> list[Meetings]:
-    """The meetings that this process was part of, the largest first."""
-    own = [meetings for meetings in _open if meetings._process == os.getpid() and not meetings._mpi.Is_finalized()]
-    _open.clear()
-    if any(meetings.size > 1 for meetings in own) and threading.current_thread() is threading.main_thread():
-        # The others count on this rank until the last meeting, and it is leaving anyway.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-    return sorted(own, key=lambda meetings: -meetings.size)
-
-
-def _end(own: Sequence[Meetings], purpose: bytes, numbers: Sequence[float], seconds: float) -> bool:
-    """Whether all their ranks came to an end in time."""
-    left = list(own)
-
-    def is_done() -> bool:
-        left[:] = [meetings for meetings in left if not meetings._has_ended_with_all(purpose, numbers)]
-        return not left
-
-    return _wait(is_done, seconds)
-
-
-def end_job(error: BaseException, show: Callable[[], object]) -> None:
-    """For an error that ends this process. Each distinct one is shown once, and no rank is left waiting."""
-    fingerprint = isinstance(error, RankError), zlib.crc32(_summary(error).encode(errors="replace"))
-    if not (own := _close_all()):
-        show()
-        return
-    largest = own[0]
-    is_training = largest.size > 1 and any(thread.name == TRAINING_THREAD for thread in threading.enumerate())
-    if is_training or not _end(own, _CRASHED, fingerprint, _PATIENCE_SECONDS):
-        _abort(largest._mpi, show, _status_for(error))
-    errors = {rank: row[1:3] for rank, row in enumerate(largest._rows()) if row[0] == _CRASHED}
-    # Errors that only follow from another are shown if there is nothing better.
-    causes = {rank: found for rank, found in errors.items() if not found[0]} or dict(list(errors.items())[:1])
-    if largest.rank == next((rank for rank, found in causes.items() if found == fingerprint), None):
-        show()
-        sys.stderr.flush()
-    # A launcher kills the others as soon as one has failed, perhaps before the message is out.
-    largest._comm.Barrier()
-    if largest.size < largest._mpi.COMM_WORLD.size:
-        # The rest of the job comes to none of these meetings, and may be waiting for this rank.
-        _abort(largest._mpi, lambda: None, _status_for(error))
-
-
-def rank_of_process() -> int | None:
-    """None outside a job of several ranks."""
-    return _open[0].rank if _open and _open[0].size > 1 else None
-
-
-_usual_hook = sys.__excepthook__
-
-
-def _show(error: BaseException, trace: TracebackType | None, rank: int | None) -> None:
-    if rank is not None:
-        print(f"On rank {rank}:", file=sys.stderr)
-    _usual_hook(type(error), error, trace)
-
-
-def _on_uncaught(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    rank = rank_of_process()
-    end_job(error, lambda: _show(error, trace, rank))
-
-
-def _on_exit() -> None:
-    own = _close_all()
-    _end(own, _EXITED, (), math.inf)
-    if own and any(row[0] == _CRASHED for row in own[0]._rows()):
-        own[0]._comm.Barrier()
-
-
-def _watch_for_the_end() -> None:
-    global _usual_hook
-    if sys.excepthook is not _on_uncaught:
-        _usual_hook, sys.excepthook = sys.excepthook, _on_uncaught
-        atexit.register(_on_exit)
+        return all(row[0] in (CRASHED, EXITED) for row in rows)

@@ -20,8 +20,9 @@ from ..optim.optimizer import Optimizer, check_parallel
 from ..optim.result import StepResult
 from ..optim.shards import ShardedStepper
 from . import sizes
+from .endings import TRAINING_THREAD
 from .feed import Feed, items_of
-from .meetings import TRAINING_THREAD
+from .meetings import summary
 from .mpi import Communicator
 from .parallel import ParallelStep
 from .state import Callback, State
@@ -329,7 +330,7 @@ class TrainingSession:
         self._report_end(self.state, callbacks, interrupts)
 
     def _set_error(self, error: BaseException) -> None:
-        self.state, self.error = State.ERROR, f"{type(error).__name__}: {error}".removesuffix(": ")
+        self.state, self.error = State.ERROR, summary(error)
 
     def _sample_shape(self, x: Shape, y: Shape) -> Shape:
         if self.input_shape is None:

@@ -13,6 +13,7 @@ from ..kernels.dtypes import FLOAT32, UINT8, Array
 from ..kernels.layout import Layout
 from ..optim.packing import run_of
 from ..optim.ranks import MESSAGE
+from . import endings
 from .meetings import Meetings
 
 
@@ -25,6 +26,7 @@ class MpiRanks(Meetings):
 
     def __init__(self, mpi: Any, comm: Any, is_gpu_aware: bool) -> None:
         super().__init__(mpi, comm)
+        endings.watch(self)
         self._data = comm.Dup()
         self._is_gpu_aware = is_gpu_aware
         self._staging = np.empty(0, UINT8)

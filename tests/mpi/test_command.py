@@ -143,6 +143,14 @@ def test_bad_input_on_one_rank_or_all_is_said_once(first, second, message):
     assert len(errors) == 1 and message in errors[0]
 
 
+def test_an_abort_during_a_run_is_one_line():
+    hang = DURING.format(2, "time.sleep(600)")
+    fail = DURING.replace("(1, {})", "(0, 2)").format("meetings._PATIENCE_SECONDS = 0.1; raise OSError('disk full')")
+    ranks = [(1, ["-c", before + MAIN, "train", *RUN.split()]) for before in (fail, hang)]
+    job = wait_for(start_job(ranks))
+    assert job.returncode != 0 and "tercet: error: disk full\n" in job.stderr and "Traceback" not in job.stderr
+
+
 def test_help_is_printed_once():
     job = train(2, "--help")
     assert (job.returncode, job.stdout.count("usage:"), job.stderr) == (0, 1, "")
