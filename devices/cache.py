@@ -10,8 +10,12 @@ import hashlib
 import os
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
+
+# A younger partial file may belong to a process that is still writing it.
+_ABANDONED_SECONDS = 3600
 
 
 def cache_folder() -> Path | None:
@@ -43,11 +47,19 @@ class CacheEntry:
         self._folder = root and root / "kernels" / _digest("\0".join(ingredients).encode("utf-8", "surrogateescape"))
 
     def find(self) -> Path | None:
-        with suppress(OSError):
-            for path in self._folder.iterdir() if self._folder else ():
-                if path.suffix == self._suffix and _digest(path.read_bytes()) == path.stem:
-                    return path
-        return None
+        """The stored file, if it is whole. What killed processes left beside it is removed."""
+        try:
+            paths = list(self._folder.iterdir()) if self._folder else []
+        except OSError:
+            return None
+        found = None
+        for path in paths:
+            with suppress(OSError):
+                if path.suffix == ".partial" and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                    path.unlink()
+                elif not found and path.suffix == self._suffix and _digest(path.read_bytes()) == path.stem:
+                    found = path
+        return found
 
     def store(self, binary: bytes) -> Path | None:
         """The stored file, or None if the cache cannot be written."""

@@ -167,3 +167,15 @@ def test_the_default_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("XDG_CACHE_HOME")
     monkeypatch.setenv("HOME", str(tmp_path))
     assert cache_folder() == tmp_path / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "tercet"
+
+
+def test_only_abandoned_partial_files_are_removed():
+    entry = cache.CacheEntry(".so", "source")
+    stored = entry.store(b"binary")
+    abandoned, in_progress = stored.with_name("a.partial"), stored.with_name("b.partial")
+    for path in (abandoned, in_progress):
+        path.write_bytes(b"bin")
+    for path in (abandoned, stored):
+        os.utime(path, (0, 0))
+    assert entry.find() == stored
+    assert set(stored.parent.iterdir()) == {stored, in_progress}
