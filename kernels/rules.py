@@ -21,9 +21,11 @@ class Rule:
     squares: ClassVar[tuple[str, ...]] = ()
     #: Whether `step` starts again at 1 when an option gives the rule its first state.
     counts_from_state: ClassVar[bool] = False
+    _traced: ClassVar[dict[Any, Any]] = {}
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        cls._traced = {}
         if isinstance(cls.squares, str):
             raise TypeError(f"{cls.__name__}.squares: got a string, expected a tuple such as ({cls.squares!r},)")
         for hook, arguments in _HOOKS.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, wraps
 from numbers import Real
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -36,8 +36,13 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _remembered(function: _Function) -> _Function:
-    """`cache`, whose own type cannot tell that a class is hashable."""
-    return cache(function)  # type: ignore[return-value]
+    """A cache that lies in the rule, so that a class takes its kernels with it when it is dropped."""
+
+    def lookup(*key: Any) -> Any:
+        known = (key[0].rule if type(key[0]) is Update else key[0])._traced
+        return known[key] if key in known else known.setdefault(key, function(*key))
+
+    return wraps(function)(lookup)  # type: ignore[return-value]
 
 
 class Update(NamedTuple):

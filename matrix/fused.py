@@ -99,6 +99,7 @@ class FusedKernel:
         self._operation = _Traced(function)
         self._reduce = reduce
         self._reductions: dict[tuple[Kind, ...], tuple[Reduction, list[DType]]] = {}
+        self._planner = reductions.planner()
         update_wrapper(self, function)
 
     def _operands(self, args: Sequence[Any], kwargs: dict[str, Any], outs: Sequence[Any] = ()) -> list[Any]:
@@ -157,7 +158,8 @@ class FusedKernel:
             reductions.check_not_empty(name, shape, axes)
         inputs = [View(device, view.buffer, view.layout.broadcast(shape)) for view in views]
         scalars = [as_scalar(number, dtype, name) for number, dtype in zip(numbers, dtypes)]
-        return wrap(reductions.reduce(reduction, inputs, axes, check_flag(keepdims, "keepdims"), scalars)[0])
+        keepdims = check_flag(keepdims, "keepdims")
+        return wrap(reductions.reduce(reduction, inputs, axes, keepdims, scalars, self._planner)[0])
 
     def source(self, *args: Any, **kwargs: Any) -> str:
         """The generated source for the dtypes and the device of these arguments. Nothing is run."""

@@ -46,7 +46,6 @@ def as_axes(axis: Any, rank: int, argument: str = "axis") -> Shape:
     return axes
 
 
-@lru_cache(maxsize=4096)
 def _plan(
     reduction: Reduction, layouts: tuple[Layout, ...], axes: Shape, device: Device
 ) -> tuple[int, list[Layout], list[Call]]:
@@ -61,8 +60,21 @@ def _plan(
     return length, partials, [Call(device, kernel, launch) for kernel, launch, _ in parts]
 
 
+def planner() -> Callable[..., Any]:
+    """A cache of plans. It keeps their kernels alive, so a user's kernel has its own."""
+    return lru_cache(maxsize=4096)(_plan)
+
+
+_shared_planner = planner()
+
+
 def reduce(
-    reduction: Reduction, inputs: Sequence[View], axes: Shape, keepdims: bool = False, scalars: Sequence[Any] = ()
+    reduction: Reduction,
+    inputs: Sequence[View],
+    axes: Shape,
+    keepdims: bool = False,
+    scalars: Sequence[Any] = (),
+    plan: Callable[..., Any] = _shared_planner,
 ) -> list[View]:
     """Run a reduction over inputs of one shape."""
     device, shape = inputs[0].device, inputs[0].layout.shape
@@ -70,7 +82,7 @@ def reduce(
     for slot, _ in reduction.only.outputs:
         check_dtype(device, slot.dtype, "this reduction")
     outputs = [allocate(device, Layout.dense(slot.dtype, kept)) for slot, _ in reduction.only.outputs]
-    _run(reduction, inputs, axes, outputs, scalars)
+    _run(reduction, inputs, axes, outputs, scalars, plan)
     return outputs
 
 
@@ -84,10 +96,15 @@ def _to_numbers(reduction: Reduction, view: View) -> list[Any]:
 
 
 def _run(
-    reduction: Reduction, inputs: Sequence[View], axes: Shape, outputs: list[View], scalars: Sequence[Any]
+    reduction: Reduction,
+    inputs: Sequence[View],
+    axes: Shape,
+    outputs: list[View],
+    scalars: Sequence[Any],
+    plan: Callable[..., Any] = _shared_planner,
 ) -> None:
     device = inputs[0].device
-    length, partial_layouts, calls = _plan(reduction, tuple([view.layout for view in inputs]), axes, device)
+    length, partial_layouts, calls = plan(reduction, tuple([view.layout for view in inputs]), axes, device)
     partials = [allocate(device, layout) for layout in partial_layouts]
     if partials:
         passes = [

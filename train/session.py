@@ -167,8 +167,12 @@ class TrainingSession:
         if (thread := self._background) is not None:
             thread.join()
         failure, self._failure, self._background = self._failure, None, None
-        if failure is not None:
-            raise failure
+        try:
+            if failure is not None:
+                raise failure
+        finally:
+            # Its traceback holds this frame, and the cycle would keep the model's memory until a collection.
+            del failure
 
     def stop(self) -> None:
         """Ask the run to end at the next step boundary. This does not wait, so a callback may call it."""
@@ -315,8 +319,11 @@ class TrainingSession:
                 if self.state is not State.ERROR:
                     first = error
                     self._set_error(error)
-        if first is not None:
-            raise first
+        try:
+            if first is not None:
+                raise first
+        finally:
+            del first
 
     def _abort(self, error: BaseException, callbacks: list[Callback], interrupts: Interrupts) -> None:
         if isinstance(error, Exception):
