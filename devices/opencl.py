@@ -171,9 +171,12 @@ class OpenCLDevice(Device):
             self._pool.free_held()
         # The pool rounds sizes up, which a large buffer cannot afford.
         allocator = self._pool if nbytes <= min(_POOL_BYTES, self.info.max_buffer // 2) else self._allocator
+        return Buffer(self._obtain(allocator, max(nbytes, 1)), 0)
+
+    def _obtain(self, allocator: Callable[[int], Any], nbytes: int) -> Any:
         for _ in range(2 if nbytes <= self.info.max_buffer else 0):
             try:
-                return Buffer(allocator(max(nbytes, 1)), 0)
+                return allocator(nbytes)
             except cl.Error as error:
                 if not any(status in str(error) for status in _OUT_OF_MEMORY):
                     raise
@@ -215,7 +218,8 @@ class OpenCLDevice(Device):
         addresses: list[int] = []
         runs = list(_share_arguments(launch, buffers, addresses))
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-        table = cl.Buffer(self._context, flags, hostbuf=launch.table(addresses, scalars))
+        words = launch.table(addresses, scalars)
+        table = self._obtain(partial(cl.Buffer, self._context, flags, hostbuf=words), len(words))
         size = GROUP_SIZE[self.info.schedule]
         ends = [first for first, _ in runs[1:]] + [launch.groups]
         calls = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -84,17 +84,30 @@ def find_overlap(views: Sequence[View]) -> tuple[int, int] | None:
 def _find_among_interleaved(views: Sequence[View], cluster: list[int]) -> tuple[int, int] | None:
     if len(cluster) <= _PAIRWISE_LIMIT:
         return next(((i, j) for i, j in itertools.combinations(cluster, 2) if overlaps(views[i], views[j])), None)
-    # Many interleaved views, such as the columns of one matrix: mark what each one covers.
-    ranges = [byte_range(views[position]) for position in cluster]
-    base = min(low for low, _ in ranges)
-    grain = math.gcd(*(views[p].layout.dtype.itemsize for p in cluster), *(low - base for low, _ in ranges))
-    taken = np.zeros((max(high for _, high in ranges) - base) // grain, np.bool_)
-    for position in cluster:
-        _, buffer, layout, _ = views[position]
-        span = layout.dtype.itemsize // grain
-        strides = (*(stride * span for stride in layout.strides), 1)
-        covered: Array = np.ndarray((*layout.shape, span), np.bool_, taken, (buffer.address - base) // grain, strides)
+    for position, covered in zip(cluster, _marks([views[position] for position in cluster])):
         if covered.any():
             return next(other for other in cluster if overlaps(views[other], views[position])), position
         covered[...] = True
     return None
+
+
+def overlapping(views: Sequence[View], others: Sequence[View]) -> list[bool]:
+    """Whether each view shares an element with any of the others, where all lie close together."""
+    if len(views) * len(others) <= _PAIRWISE_LIMIT**2:
+        return [any(overlaps(view, other) for other in others) for view in views]
+    marks = _marks([*others, *views])
+    for covered in itertools.islice(marks, len(others)):
+        covered[...] = True
+    return [bool(covered.any()) for covered in marks]
+
+
+def _marks(views: Sequence[View]) -> Iterator[Array]:
+    """For many interleaved views, such as the columns of one matrix: each one's part of one array of flags."""
+    ranges = list(map(byte_range, views))
+    base = min(low for low, _ in ranges)
+    grain = math.gcd(*(view.layout.dtype.itemsize for view in views), *(low - base for low, _ in ranges))
+    taken = np.zeros((max(high for _, high in ranges) - base) // grain, np.bool_)
+    for _, buffer, layout, _ in views:
+        span = layout.dtype.itemsize // grain
+        strides = (*(stride * span for stride in layout.strides), 1)
+        yield np.ndarray((*layout.shape, span), np.bool_, taken, (buffer.address - base) // grain, strides)

@@ -1,13 +1,14 @@
-"""Refuses a gradient that lies in a parameter's memory, where a fused step would read it half updated."""
+"""Where parameters lie. A gradient there is refused, since a fused step would read it half updated."""
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Callable, Hashable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import compress
 
 import numpy as np
 
-from ..devices.overlap import address_space, byte_range, overlaps, same_elements
+from ..devices.overlap import address_space, byte_range, overlapping, overlaps, same_elements
 from ..devices.view import View
 from .tracked import Tracked
 
@@ -17,18 +18,35 @@ _FEW = 48
 class ParameterMemory:
     """The byte ranges that parameters cover, merged and sorted."""
 
-    def __init__(self, parameters: Sequence[Tracked]) -> None:
+    def __init__(self, parameters: Iterable[tuple[Tracked, View]]) -> None:
         self._edges: dict[Hashable, list[int]] = {}
-        self._members: dict[Hashable, list[list[Tracked]]] = {}
-        for parameter in sorted((p for p in parameters if p.view.layout.size), key=lambda p: byte_range(p.view)):
-            space, (low, high) = address_space(parameter.view), byte_range(parameter.view)
-            edges, members = self._edges.setdefault(space, []), self._members.setdefault(space, [])
-            if edges and low < edges[-1]:
-                edges[-1] = max(edges[-1], high)
-                members[-1].append(parameter)
-            else:
-                edges += (low, high)
-                members.append([parameter])
+        self._members: dict[Hashable, list[list[tuple[Tracked, View]]]] = {}
+        for parameter, view in sorted(parameters, key=lambda pair: pair[1].buffer.address):
+            self.add(parameter, view)
+
+    def _touched(self, view: View) -> tuple[Hashable, range]:
+        """The ranges that a view reaches into. If there are none, the result starts where its own would go."""
+        space, (low, high) = address_space(view), byte_range(view)
+        edges = self._edges.get(space, ()) if view.layout.size else ()
+        return space, range(bisect_right(edges, low) // 2, (bisect_left(edges, high) + 1) // 2)
+
+    def add(self, parameter: Tracked, view: View) -> None:
+        if not view.layout.size:
+            return
+        space, touched = self._touched(view)
+        edges, members = self._edges.setdefault(space, []), self._members.setdefault(space, [])
+        first, end = touched.start, touched.stop
+        joined = members[first] if touched else []
+        for later in members[first + 1 : end]:
+            joined += later
+        joined.append((parameter, view))
+        bounds = [*byte_range(view), *edges[2 * first : 2 * end]]
+        edges[2 * first : 2 * end], members[first:end] = (min(bounds), max(bounds)), [joined]
+
+    def near(self, views: Iterable[View]) -> list[Tracked]:
+        """The parameters that may share memory with these views."""
+        places = dict.fromkeys((space, at) for space, touched in map(self._touched, views) for at in touched)
+        return [parameter for space, at in places for parameter, _ in self._members[space][at]]
 
     def gap_test(self, space: Hashable, extents: Sequence[tuple[int, int]]) -> Callable[[Sequence[int]], bool]:
         """The quick test of gradients' addresses: whether each falls in a gap between parameters.
@@ -55,15 +73,17 @@ class ParameterMemory:
 
         return all_at_once
 
-    def check(self, owner: Tracked, gradient: View) -> None:
-        space = address_space(gradient)
-        if space not in self._edges:
-            return
-        first, last = (bisect_right(self._edges[space], edge) for edge in byte_range(gradient))
-        for members in self._members[space][first // 2 : (last + 1) // 2]:
-            for parameter in members:
-                # A parameter may be its own gradient: each element is read before it is written.
-                if overlaps(parameter.view, gradient) and not (
-                    parameter is owner and same_elements(parameter.view, gradient)
-                ):
-                    raise ValueError(f"the gradient of {owner.label} shares memory with {parameter.label}; copy it")
+    def check(self, gradients: Iterable[tuple[Tracked, View]]) -> None:
+        suspects: dict[tuple[Hashable, int], list[tuple[Tracked, View]]] = {}
+        for owner, gradient in gradients:
+            space, touched = self._touched(gradient)
+            # A parameter may be its own gradient: each element is read before it is written.
+            if touched and not (space == address_space(owner.view) and same_elements(owner.view, gradient)):
+                for at in touched:
+                    suspects.setdefault((space, at), []).append((owner, gradient))
+        for (space, at), pairs in suspects.items():
+            members = self._members[space][at]
+            found = overlapping([gradient for _, gradient in pairs], [view for _, view in members])
+            for owner, gradient in compress(pairs, found):
+                label = next(parameter.label for parameter, view in members if overlaps(view, gradient))
+                raise ValueError(f"the gradient of {owner.label} shares memory with {label}; copy it")

@@ -150,11 +150,12 @@ class Optimizer(Rule):
         return self._groups[-1]
 
     def _add_groups(self, given: Iterable[Mapping[str, Any]]) -> None:
-        owner, names, groups, added = type(self).__name__, dict(self._names), [], []
+        owner, groups, added = type(self).__name__, [], []
+        names: dict[str, None] = {}
         for options in map(dict, given):
-            pairs = named(options.pop("params"), len(names))
+            pairs = named(options.pop("params"), len(self._names) + len(names))
             for name, _ in pairs:
-                if name in names:
+                if name in names or name in self._names:
                     raise ValueError(f"params: got the name {name!r} twice, expected each name once")
                 names[name] = None
             group = Group(owner, merged(self._defaults, options, owner), self.check, tuple(name for name, _ in pairs))
@@ -162,7 +163,7 @@ class Optimizer(Rule):
             added += [Tracked(name, array, group) for name, array in pairs]
         self._stepper.add(added, self._usual)
         self._groups += groups
-        self._names = names
+        self._names |= names
 
     def step(self, grads: Any = None, *, grad_scale: float = 1.0, samples: int | None = None) -> StepResult:
         """Update every parameter that has a gradient. A call that raises has changed nothing.

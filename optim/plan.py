@@ -86,7 +86,7 @@ class Plan:
 
         #: Whether addresses alone locate the gradients, so that commands need not keep them alive.
         self.is_flat = all(device.info.memory != "opaque" for device in self._rows)
-        self._memory = ParameterMemory(self.active)
+        self._memory = ParameterMemory((parameter, parameter.view) for parameter in self.active)
         spaces: dict[Hashable, tuple[list[int], list[tuple[int, int]]]] = {}
         for at, gradient in active.items() if self.is_flat else ():
             positions, extents = spaces.setdefault(address_space(gradient), ([], []))
@@ -166,11 +166,8 @@ class Plan:
 
     def commands_for(self, gradients: Sequence[View | None]) -> list[Command]:
         """Commands that keep the gradients alive; the plan does not, so that the caller can free them."""
-        buffers = [NO_BUFFER] * len(gradients)
-        for at, gradient in enumerate(gradients):
-            if gradient is not None:
-                self._memory.check(self._parameters[at], as_reals(gradient))
-                buffers[at] = gradient.buffer
+        self._memory.check((p, as_reals(view)) for p, view in zip(self._parameters, gradients) if view is not None)
+        buffers = [NO_BUFFER if gradient is None else gradient.buffer for gradient in gradients]
         return [launch.bind(buffers) for launch in self._launches]
 
     def remember(self, matrices: Sequence[Any], commands: list[Command]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..devices.checks import check_count, check_flag, check_number
 from ..devices.foreign import view_of
+from ..devices.interrupts import Interrupts
 from ..devices.overlap import find_overlap
 from ..devices.view import download
 from ..kernels.layout import Layout
@@ -150,12 +151,13 @@ def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
     ]
     fresh = allocate_state(missing)
 
-    stepper.set_steps(steps)
-    optimizer._usual, optimizer.schedule = usual, schedule
-    for group in optimizer.groups:
-        group._options = options[id(group)]
-    for parameter, count, layouts, added in zip(stepper.parameters, counts, wanted, fresh):
-        parameter.steps = count
-        parameter.state = {name: added.get(name) or parameter.state[name] for name in layouts}
-        for name in layouts:
-            parameter.fill_state(name, sources[parameter.name, name])
+    with Interrupts():
+        stepper.set_steps(steps)
+        optimizer._usual, optimizer.schedule = usual, schedule
+        for group in optimizer.groups:
+            group._options = options[id(group)]
+        for parameter, count, layouts, added in zip(stepper.parameters, counts, wanted, fresh):
+            parameter.steps = count
+            parameter.state = {name: added.get(name) or parameter.state[name] for name in layouts}
+            for name in layouts:
+                parameter.fill_state(name, sources[parameter.name, name])

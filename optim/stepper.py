@@ -17,6 +17,7 @@ from ..devices.view import download
 from ..kernels.rules import Rule
 from ..kernels.update import state_names
 from ..matrix.matrix import wrap
+from .aliasing import ParameterMemory
 from .coefficients import Conditions, coefficients
 from .plan import Plan, describe
 from .result import StepResult
@@ -38,6 +39,8 @@ class Stepper:
         self.rule = rule
         self._is_for_pytorch = is_for_pytorch
         self.parameters: list[Tracked] = []
+        #: Where they lie, from the time that more are added.
+        self._memory: ParameterMemory | None = None
         self._steps = 0
         self._plan: Plan | None = None
         self._layouts_seen: Any = None
@@ -49,13 +52,20 @@ class Stepper:
         self._keep(added, now)
 
     def _check_new(self, added: Sequence[Tracked]) -> None:
-        everyone = [*self.parameters, *added]
-        check_distinct(everyone, [as_reals(parameter.original) for parameter in everyone])
+        if self._memory is None and self.parameters:
+            self._memory = ParameterMemory((parameter, parameter.original) for parameter in self.parameters)
+        near = [] if self._memory is None else self._memory.near(parameter.original for parameter in added)
+        suspects = [*near, *added]
+        check_distinct(suspects, [as_reals(parameter.original) for parameter in suspects])
 
     def _keep(self, added: Sequence[Tracked], now: Conditions) -> None:
         self.complete_state(added, now)
         self.forget_plan()
-        self.parameters, self._is_watching = [*self.parameters, *added], False
+        self._is_watching = False
+        self.parameters += added
+        if self._memory is not None:
+            for parameter in added:
+                self._memory.add(parameter, parameter.original)
 
     @property
     def steps(self) -> int:
@@ -211,6 +221,7 @@ class Stepper:
         if moved:
             originals = [moved[p][0] if p in moved else p.original for p in self.parameters]
             check_distinct(self.parameters, list(map(as_reals, originals)))
+            self._memory = None
             for parameter, views in moved.items():
                 parameter.original, parameter.view = views
             self.forget_plan()
