@@ -1,10 +1,14 @@
-"""Give a model's loss and accuracy on the test set, with dropout off."""
+"""Give a model's loss and accuracy on the test set, with dropout off.
+
+Of data that has no test set, the share that training held out is scored; --holdout 1 scores every row.
+"""
 
 from __future__ import annotations
 
 import argparse
 import json
 import math
+from dataclasses import replace
 
 from ..train.epochs import evaluate
 from . import settings as options
@@ -18,11 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    chosen = options.given(arguments)
+    scores_all = arguments.holdout == 1
+    chosen = options.given(argparse.Namespace(**vars(arguments) | ({"holdout": None} if scores_all else {})))
     # Another share than in training would put training examples into the test set.
     settings = options.fresh(options.of_data(Weights.of(arguments.file).metadata, arguments.file) | chosen)
+    settings = replace(settings, holdout=0.0) if scores_all else settings
     task = prepare(settings, arguments.file, device_for(arguments.device, settings.reproducible))
-    score = evaluate(task.model, task.loss, task.test)
+    score = evaluate(task.model, task.loss, task.test if len(task.test.y) else task.train)
     if not math.isfinite(score.loss):
         raise ValueError(f"{arguments.file!r}: got the loss {score.loss}, expected a finite one; see `tercet inspect`")
     print(json.dumps(score._asdict()) if arguments.json else score)

@@ -101,6 +101,12 @@ def prepare(settings: Settings, path: str | None, device: Device) -> Task:
     if described:
         described[0].copy_into(model)
         owner = repr(described[0].path)
+        if isinstance(divisor := described[0].metadata.get("divisor"), float) and divisor != dataset.divisor:
+            # The values decide whether they are pixels, so one fraction or 256 in another file changes the scale.
+            report(
+                f"warning: {owner} was trained on values divided by {divisor:g}, and those of {settings.data!r} are "
+                f"divided by {dataset.divisor:g}; check that both end on one scale"
+            )
         dataset = replace(dataset, labels=_labels_for(_outputs(model, shape, owner), dataset, owner, settings.data))
     train, test = (
         Examples(x.reshape(-1, *shape), y, dataset.divisor)

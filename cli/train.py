@@ -104,6 +104,7 @@ def run(arguments: argparse.Namespace) -> int:
             **({"features": task.features} if task.features else {}),
             "label_column": settings.label_column,
             "holdout": settings.holdout,
+            "divisor": task.train.divisor,
             "run": record,
         }
         if output is not None:

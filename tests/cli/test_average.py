@@ -31,7 +31,8 @@ def test_clients_are_weighted_by_what_they_trained_on_and_the_next_round_starts_
     first, second = map(tercet.read_weights, clients)
     for name, array in tercet.read_weights(out).items():
         assert_same_bits(array, ((104 * first[name].astype("f8") + 96 * second[name].astype("f8")) / 200).astype("f4"))
-    assert tercet.load(out) == {"examples": TRAIN, "labels": list("0123"), "label_column": None, "holdout": 0.2}
+    of_data = {"labels": list("0123"), "label_column": None, "holdout": 0.2, "divisor": 255.0}
+    assert tercet.load(out) == {"examples": TRAIN, **of_data}
     score = command(f"evaluate {out} --data data.npz")
     assert command(f"train {out} next.{suffix} {DATA} --epochs 1 --lr 0")["loss"] == score["loss"]
     assert "is no checkpoint of `tercet train`" in command.error(f"train {out} new.safetensors {DATA} --resume")

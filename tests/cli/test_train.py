@@ -174,6 +174,22 @@ def test_names_too_long_for_an_npz_file_must_keep_their_order(command):
     assert "other feature columns" in command.error("evaluate out.npz --data moved.csv")
 
 
+def test_every_row_of_a_file_can_be_scored(command):
+    loss = command(f"train out.npz {DATA} --epochs 1")["loss"]
+    with np.load("data.npz") as data:
+        np.savez("new.npz", x=data["x_test"], y=data["y_test"])
+    assert command("evaluate out.npz --data new.npz --holdout 1")["loss"] == loss and not command.log
+    assert command("evaluate out.npz --data new.npz")["loss"] != loss
+
+
+def test_data_on_another_scale_than_in_training_is_pointed_out(command):
+    command(f"train out.npz {DATA} --epochs 1")
+    x, y = images(20, 1)
+    np.savez("new.npz", x=x + 0.5, y=y)
+    command("evaluate out.npz --data new.npz")
+    assert "trained on values divided by 255, and those of" in command.log
+
+
 def save_archive(path, loss):
     model = nn.Sequential(nn.Linear(SIDE * SIDE, CLASSES)).initialize(0)
     tercet.TrainingSession(model, loss, tercet.optim.SGD(model.parameters())).save(path)

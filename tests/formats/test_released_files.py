@@ -1,9 +1,12 @@
 """Files that Tercet once wrote, which every later release must open. Never write them again, or change a digest."""
 
+import json
+
 import numpy as np
 import pytest
 
 import tercet
+from tests.formats import archives
 from tests.formats.runs import METADATA, MODES, RELEASED, Run, values
 from tests.formats.samples import assert_same_weights
 
@@ -39,3 +42,63 @@ def test_a_version_1_checkpoint_opens_whole_and_continues_with_known_bits(mode):
 def test_version_1_weights_open_whole(name):
     assert_same_weights(tercet.read_weights(RELEASED / "v1" / name), WEIGHTS)
     assert tercet.load(RELEASED / "v1" / name) == METADATA
+
+
+#: Of the weights as they were saved.
+SAVED_1 = {
+    "average.npz": "5f238661aed10798",
+    "average.safetensors": "5f238661aed10798",
+    "layers.json": "34f3d5fd03ec7fa9",
+    "layers.safetensors": "acfce3a66c9f1494",
+    "regression.safetensors": "6ee2d07edf2b791b",
+    "train.npz": "ee174905020f5d64",
+    "train.safetensors": "4316a558113295e8",
+}
+
+
+@pytest.mark.parametrize("name", SAVED_1)
+def test_version_1_archives_and_averages_give_their_weights(name):
+    assert archives.digest(tercet.read_weights(RELEASED / "v1" / name)) == SAVED_1[name]
+
+
+@pytest.mark.parametrize(("name", "later"), [("layers", "bef45b805871b72e"), ("regression", "a91633e1ed1ea7ac")])
+def test_a_version_1_archive_opens_as_a_session_and_continues_with_known_bits(name, later):
+    session = tercet.TrainingSession.open(RELEASED / "v1" / f"{name}.safetensors", device="numpy")
+    session.run([archives.BATCHES[name]] * 3)
+    assert archives.digest(session.model.state_dict()) == later
+    (scaler := tercet.optim.LossScaler()).load_state_dict(session.metadata["scaler"])
+    assert scaler.scale == 512
+
+
+def test_a_version_1_gocunets_file_loads_into_its_network():
+    with pytest.warns(UserWarning, match="running statistics"):
+        tercet.load(RELEASED / "v1" / "layers.json", model := archives.every_layer(1))
+    assert archives.digest(model.state_dict()) == archives.digest(archives.every_layer(0).state_dict())
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    """The files' data, in another order of columns."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("N_SPLITS", "SPLIT"):
+        monkeypatch.delenv(name, raising=False)
+    for name in SAVED_1:
+        (tmp_path / name).write_bytes((RELEASED / "v1" / name).read_bytes())
+    archives.write_table((2, 0, 1))
+
+
+def test_a_version_1_run_of_the_command_resumes_to_known_bits(table):
+    archives.command(f"train train.safetensors --resume --epochs 2 {archives.DATA}")
+    assert archives.digest(tercet.read_weights("train.safetensors")) == "54e03289339b5a5d"
+
+
+def test_version_1_clients_average_to_the_released_bits(table):
+    tercet.average(["train.safetensors", "train.npz"], "out.npz")
+    assert archives.digest(tercet.read_weights("out.npz")) == SAVED_1["average.npz"]
+
+
+@pytest.mark.parametrize("name", ["average.safetensors", "average.npz"])
+def test_a_version_1_average_knows_its_data_and_its_count(name, table, capsys):
+    archives.command(f"evaluate {name} {archives.DATA} --json")
+    assert json.loads(capsys.readouterr().out)["loss"] == 0.7586640119552612
+    assert tercet.load(name)["examples"] == 21

@@ -1,0 +1,88 @@
+"""Sessions and commands that write each kind of archive, and the released files of those.
+
+`python -m tests.formats.archives` writes the files of the current format version that do not exist yet.
+"""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import tercet
+from tercet import cli, nn
+from tercet.formats.checkpoint import VERSION
+from tercet.optim import SGD, AdamW, LossScaler
+from tercet.optim.schedules import Exponential, StepDecay
+from tests.formats.runs import RELEASED, values
+
+DATA = "--data data.csv --device numpy"
+BATCHES = {
+    "layers": (values(1, (4, 6, 7, 2), "float32"), np.array([0, 2, 1, 2])),
+    "regression": (values(1, (4, 3), "float32"), values(2, (4, 2), "float32")),
+}
+
+
+def every_layer(seed):
+    last = {"layout": "NHWC"}
+    image = nn.Conv2d(2, 3, (3, 2), (1, 2), (2, 1), (2, 1), **last), nn.BatchNorm(3, 0.01, 0.25, **last)
+    pooled = nn.LeakyReLU(0.125), nn.MaxPool2d(2, 1, **last), nn.AvgPool2d(2, padding=1, **last), nn.Flatten()
+    inner = nn.Sequential(fc=nn.Linear(18, 5, bias=False), tanh=nn.Tanh(), dropout=nn.Dropout(0.25), relu=nn.ReLU())
+    head = nn.Sigmoid(), nn.Softmax(1), nn.Linear(5, 3), nn.LogSoftmax()
+    return nn.Sequential(*image, *pooled, inner, *head).to("numpy").initialize(seed)
+
+
+def session(name):
+    if name == "layers":
+        model = every_layer(0)
+        first, *others = model.parameters().values()
+        optimizer = AdamW([{"params": [first], "lr": 0.1}, {"params": others}], lr=0.01, schedule=StepDecay(2, 0.5))
+        return tercet.TrainingSession(model, nn.NLLLoss(), optimizer, batch_size=2, seed=3, labels=["a", "b", "ç"])
+    model = nn.Linear(3, 2, device="numpy").initialize(0)
+    optimizer = SGD(model.parameters(), lr=0.1, momentum=0.5, nesterov=True, schedule=Exponential(0.75))
+    return tercet.TrainingSession(model, nn.HuberLoss(0.25), optimizer)
+
+
+def write_table(order=(0, 1, 2)):
+    rows = [[*map(str, row), "red" if row[0] > 0 else "white"] for row in values(0, (30, 3), "float64")]
+    lines = (",".join(row[k] for k in (*order, 3)) for row in [["acid", "sugar", "salt", "kind"], *rows])
+    Path("data.csv").write_text("\n".join(lines))
+
+
+def command(line):
+    assert cli.main(line.split()) == 0
+
+
+def digest(weights):
+    """Of the names and the bits."""
+    arrays = {name: array.numpy() if isinstance(array, tercet.Matrix) else array for name, array in weights.items()}
+    return hashlib.sha256(b"".join(name.encode() + x.tobytes() for name, x in arrays.items())).hexdigest()[:16]
+
+
+def _write_all():
+    for name, batch in BATCHES.items():
+        (run := session(name)).run([batch] * 3)
+        run.save(f"{name}.safetensors", {"scaler": LossScaler(512.0).state_dict()})
+        run.run([batch] * 3)
+        print(name, "continues to", digest(run.model.state_dict()))
+    tercet.save("layers.json", every_layer(0))
+    write_table()
+    line = f"{DATA} --label-column kind --holdout 0.3 --optimizer adam --batch-size 4 --seed 5 --splits 2"
+    for out, options in (("train.safetensors", "0 --epochs 1"), ("train.npz", "1 --epochs 1"), ("on", "0 --epochs 2")):
+        command(f"train {out} {line} --split {options}")
+    print("train continues to", digest(tercet.read_weights("on")))
+    for out in ("average.safetensors", "average.npz"):
+        command(f"average train.safetensors train.npz -o {out}")
+
+
+if __name__ == "__main__":
+    (folder := RELEASED.resolve() / f"v{VERSION}").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        _write_all()
+        for path in sorted(Path().glob("*.*")):
+            if path.suffix != ".csv" and not (folder / path.name).exists():
+                shutil.copyfile(path, folder / path.name)
+                print(path, digest(tercet.read_weights(path)))
