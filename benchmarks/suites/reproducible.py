@@ -20,9 +20,9 @@ from . import training
 _MOST = 1.1
 #: Each has a job of the training suite, a batch size and the steps of one turn.
 _WORKLOADS = {
-    "mlp-cost": ("mlp-adam", training.BATCH, 300),
-    "cnn-cost": ("cnn-adam", training.BATCH, 20),
-    "mlp-8192-cost": ("mlp-adam", 8192, 8),
+    "mlp": ("mlp-adam", training.BATCH, 100),
+    "cnn": ("cnn-adam", training.BATCH, 6),
+    "mlp-8192": ("mlp-adam", 8192, 8),
 }
 
 
@@ -43,7 +43,9 @@ def _cost(bench: Bench, job: str, batch: int, steps: int) -> list[Row]:
         "default": bench,
         "--reproducible": replace(bench, device=tercet.get_device(bench.device, reproducible=True)),
     }
-    times = bench.race({name: _contender(each, job, batch, steps) for name, each in benches.items()})
+    # Both use the same threads, so they need no pause, and many short turns leave less noise.
+    brisk = replace(bench, rounds=bench.rounds * (7 if bench.pause else 1), burst=0, pause=0)
+    times = brisk.race({name: _contender(each, job, batch, steps) for name, each in benches.items()})
     turns = -(-len(training.data()[0].y) // batch) / steps
     rows = [Row(name, statistics.median(seconds) * turns, note="an epoch") for name, seconds in times.items()]
     # Round by round, so that the machine's drift cancels.

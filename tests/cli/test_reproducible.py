@@ -16,7 +16,7 @@ from tercet.conformance import runs
 from tercet.devices import registry
 from tercet.devices.cpu import CpuDevice
 from tercet.matrix import products
-from tests.backends import missing, need, on, open_backend
+from tests.backends import missing, need, open_backend
 from tests.cli.training import DATA, bits
 from tests.processes import run_python
 
@@ -62,8 +62,13 @@ def test_any_thread_count(command, run, threads):
         cpu.set_threads(before)
 
 
-@each_run
-@on("pocl", "pocl-gpu", "cuda")
+# The emulation runs cnn under the GPU schedule, and builds its kernels far sooner than PoCL does.
+@pytest.mark.parametrize(
+    ("device", "run"),
+    [("pocl", MLP), ("pocl", CNN), ("pocl-gpu", MLP), ("cuda", MLP), ("cuda", CNN)],
+    indirect=["device"],
+    ids=lambda value: getattr(value, "model", value),
+)
 def test_a_run_moves_to_another_device_and_back_within_its_epochs(command, interrupt, name_of, device, run):
     interrupt(f"train out.safetensors {options(run)}", 1)
     interrupt(f"train out.safetensors --resume --device {name_of(device)}", 4)

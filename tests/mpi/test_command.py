@@ -71,6 +71,12 @@ def test_everything_is_printed_once(unstopped):
     assert job.stdout.startswith("test loss") and job.stdout.count("\n") == 1
 
 
+def test_a_reproducible_run_says_that_its_bits_depend_on_the_ranks(unstopped):
+    job = train(2, f"out.safetensors {RUN} --reproducible")
+    assert job.stderr.count("reproducible only with 2 ranks") == 1
+    assert bits("out.safetensors") == unstopped[1]
+
+
 def test_a_split_trained_by_ranks_is_what_one_process_trains(capsys):
     line = f"{DATA} --epochs 2 --splits 2 --split 0 --json"
     job = train(3, f"ranks.npz {line} --shard-state")
