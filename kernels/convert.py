@@ -24,7 +24,8 @@ def widen(raw: Value, stored: DType) -> Value:
         shifted = (raw & 0x7FFF) << 13
         subnormal = bits_of(bitcast(shifted + _HALF_SMALLEST_NORMAL, FLOAT32) - 2.0**-14)
         normal = where(shifted >= 0x7C00 << 13, shifted | INFINITY, shifted + _HALF_REBIAS)
-        return bitcast(where(shifted < 0x0400 << 13, subnormal, normal) | ((raw & 0x8000) << 16), FLOAT32)
+        bits = where(shifted < 0x0400 << 13, subnormal, normal) | ((raw & 0x8000) << 16)
+        return _shortcut("from_float16", raw, bitcast(bits, FLOAT32))
     return cast(raw, arithmetic(stored))
 
 
@@ -68,7 +69,13 @@ def to_half(single: Value, stored: DType, noise: Value | None = None) -> Value:
         subnormal = (cast(small * 2.0**40, INT32) + noise) >> 16
     normal = where(magnitude >= 0x47800000, 0x7C00, (magnitude - _HALF_REBIAS + push) >> 13)
     number = where(magnitude < _HALF_SMALLEST_NORMAL, subnormal, normal)
-    return where(magnitude > INFINITY, 0x7E00 | ((magnitude >> 13) & 0x3FF), number) | ((bits >> 16) & 0x8000)
+    half = where(magnitude > INFINITY, 0x7E00 | ((magnitude >> 13) & 0x3FF), number) | ((bits >> 16) & 0x8000)
+    return _shortcut("to_float16", single, half) if noise is None else half
+
+
+def _shortcut(function: str, argument: Value, result: Value) -> Value:
+    """`result`, which a function in c/avx2.h also gets from `argument`, with an instruction made for it."""
+    return Value("shortcut", result.dtype, (result, argument), function)
 
 
 def _round_to_odd(double: Value) -> Value:

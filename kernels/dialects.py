@@ -43,6 +43,7 @@ SPELLINGS = {
     "ne": "{0} != {1}",
     "select": "{0} ? {1} : {2}",
     "label": "{0}",
+    "shortcut": "{0}",
     "cast": "({type}){0}",
     "bitcast": "as_{type}({0})",
 }

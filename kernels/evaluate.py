@@ -74,7 +74,7 @@ def _apply(node: Value, args: list[Any], leaf: Callable[..., Any]) -> Any:
     match node.op:
         case "const":
             return node.detail
-        case "cast" | "label":
+        case "cast" | "label" | "shortcut":
             return args[0].astype(node.dtype)
         case "bitcast":
             return args[0].view(node.dtype)

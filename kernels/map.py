@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import simd
 from .dialects import stored_type, value_type
 from .dtypes import FLOAT64, Array
 from .evaluate import Evaluator, gather, raw_array
@@ -122,8 +123,8 @@ class _MapKernel(Kernel):
         trace, nodes, printer = self._map.trace, self._map.nodes, Printer(dialect)
         frequency = frequencies(nodes)
         streams = list(zip(self._map.streams, self._strided))
-        length = sum(frequency[node] == PER_ELEMENT for node in nodes)
-        is_long = schedule == "cpu" and length > _SHORT_BODY
+        varying = [node for node in nodes if frequency[node] == PER_ELEMENT]
+        is_long = schedule == "cpu" and len(varying) > _SHORT_BODY
         widened = {stream for stream, flag in streams if is_long and stream.dtype.itemsize < 4 and not flag}
         # Nodes that need a block's maximum run in a second loop; what they use of the first is carried over.
         late: set[Value] = set()
@@ -173,7 +174,10 @@ class _MapKernel(Kernel):
                 if stream.stored is not None
             ],
         }
-        cpu_lanes = BLOCK if widened or any(self._strided) or self._map.is_positional else CHUNK
+        has_vectors = dialect == "c" and is_long and simd.suits(varying, self._map.streams)
+        loops = self._vector_loops(printer, varying, late, carried) if has_vectors else ([], [])
+        slots["vector_body"], slots["vector_late_body"] = loops
+        unstaged_lanes = BLOCK if any(self._strided) or self._map.is_positional else CHUNK
         defines = {
             "FLOAT64": self.needs_float64,
             "GROUP": GROUP_SIZE[schedule],
@@ -182,12 +186,30 @@ class _MapKernel(Kernel):
             "WALKS": 2 + trace.settings,
             "CHUNK": CHUNK,
             "BLOCK": BLOCK,
-            "LANES": cpu_lanes if schedule == "cpu" else 4,
+            "LANES": 4 if schedule == "gpu" else BLOCK if widened else unstaged_lanes,
             # Unrolling a long body gains nothing, and takes seconds to compile.
-            "BODY_SIMD": "SIMD" if length <= _UNROLLED_BODY else "SHORT_SIMD",
+            "BODY_SIMD": "SIMD" if len(varying) <= _UNROLLED_BODY else "SHORT_SIMD",
             "PEAKS": len(peaks),
         }
-        return printer.fill([f"map_{schedule}.c"], defines, slots)
+        if not has_vectors:
+            return printer.fill([f"map_{schedule}.c"], defines, slots)
+        in_pairs = not peaks and all(stream.dtype.itemsize == 2 for stream, _ in streams)
+        defines |= {"UNSTAGED_LANES": unstaged_lanes, "IN_PAIRS": in_pairs}
+        return printer.fill(["avx2.h", "map_cpu.c"], defines, slots)
+
+    def _vector_loops(
+        self, printer: Printer, varying: Sequence[Value], late: set[Value], carried: Sequence[Value]
+    ) -> tuple[list[str], list[str]]:
+        first = simd.VectorLoop(printer, [node for node in varying if node not in late])
+        second = simd.VectorLoop(printer, [node for node in varying if node in late], carried)
+        for slot, value in self._map.outputs:
+            if isinstance(slot, Stream):
+                (second if value in late else first).store(slot, value)
+        for node in carried:
+            first.save(node)
+        for peak in self._map.trace.peaks:
+            first.find_peak(peak.detail, peak.args[0])
+        return first.lines(), second.lines()
 
     def evaluate(self, launch: Launch, addresses: Sequence[int], scalars: bytes) -> None:
         trace = self._map.trace

@@ -94,15 +94,16 @@ def _in_blocks(trace: Trace, codes: Stream, is_square: bool, noise: Noise) -> He
     def store(new: Value) -> None:
         magnitude = bits_of(new) & MAGNITUDE
         is_finite = magnitude < INFINITY
-        scale = bitcast(trace.block_max(where(is_finite, magnitude, 0)), FLOAT32)
+        finite = where(is_finite, magnitude, 0)
+        scale = bitcast(trace.block_max(finite), FLOAT32)
         scales.store(scale)
-        ratio = abs(new) * where(scale > 0, 1 / scale, 0)
+        ratio = bitcast(finite, FLOAT32) * where(scale > 0, 1 / scale, 0)
         code = (bits_of(ratio) - base + noise(_CODE_SHIFT)) >> _CODE_SHIFT
         # A square never rounds to zero: beside an outlier it may shorten a step, but cannot blow one up.
-        code = where(is_finite, minimum(maximum(code, minimum(magnitude, 1) if is_square else 0), top), top + 1)
+        code = maximum(minimum(code, top), where(is_finite, minimum(magnitude, 1) if is_square else 0, top + 1))
         codes.store_raw(code if is_square else code | ((bits_of(new) >> 24) & 0x80))
 
     level = codes.raw & (top + 1)
     size = bitcast((level << _CODE_SHIFT) + base, FLOAT32) * scales.load(trace.block)
     bits = where(level == 0, 0, where(level > top, INFINITY, bits_of(size)))
-    return Held(bitcast(bits if is_square else bits | ((codes.raw & 0x80) << 24), FLOAT32), store)
+    return Held(bitcast(bits if is_square else bits | (codes.raw & ~MAGNITUDE), FLOAT32), store)

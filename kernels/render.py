@@ -17,7 +17,7 @@ def _c_file(name: str) -> str:
     return (Path(__file__).parent / "c" / name).read_text(encoding="utf-8")
 
 
-def _is_zero(node: Value) -> bool:
+def is_zero(node: Value) -> bool:
     return node.op == "const" and not any(node.detail.tobytes())
 
 
@@ -69,8 +69,8 @@ class Printer:
             case "block_max":
                 return f"peak{node.detail}"
         # As a mask, because GCC threads chains of selects into far more blends than they need.
-        if node.op == "select" and node.dtype.itemsize == 4 and any(map(_is_zero, node.args[1:])):
-            mask, kept = (f"-{args[0]}", args[1]) if _is_zero(node.args[2]) else (f"({args[0]} - 1)", args[2])
+        if node.op == "select" and node.dtype.itemsize == 4 and any(map(is_zero, node.args[1:])):
+            mask, kept = (f"-{args[0]}", args[1]) if is_zero(node.args[2]) else (f"({args[0]} - 1)", args[2])
             return f"as_f32(as_u32({kept}) & {mask})" if node.is_float else f"{kept} & {mask}"
         if node in self._tested:
             return f"as_f32((as_u32({args[1]}) & -{args[0]}) | (as_u32({args[2]}) & ({args[0]} - 1)))"

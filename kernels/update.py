@@ -173,7 +173,8 @@ def update_map(spec: Update) -> Map:
 
     if not common[_DECOUPLED]:
         # Selected rather than multiplied by zero, so that an infinite weight does not become NaN.
-        g = where(decay != 0, g + decay * p, g)
+        # The usual choice comes first, which is the one that simd.py makes fastest.
+        g = where(decay == 0, g, g + decay * p)
     if common[_L1]:
         g = g + l1 * sign(p)
     new, state = _run(

@@ -1,7 +1,13 @@
-/* Map, CPU schedule: a thread takes a chunk, and the compiler turns each loop over lanes into SIMD. */
+/* Map, CPU schedule: a thread takes a chunk, and the compiler turns each loop over lanes into SIMD,
+ * unless avx2.h comes first and lets explicit vectors take the lanes below `whole`.
+ */
+
+#if !HAS_VECTORS
+#define PLAIN
+#endif
 
 /* The arithmetic leaves too few loads in flight. Before GCC 12 this pragma reset other flags. */
-#if LANES == CHUNK && __GNUC__ >= 12 && !defined(__clang__)
+#if LANES == CHUNK && !HAS_VECTORS && __GNUC__ >= 12 && !defined(__clang__)
 #pragma GCC optimize("prefetch-loop-arrays")
 #endif
 
@@ -14,14 +20,27 @@ KERNEL {
         const int count = (int)MIN(end - start, (i64)LANES);
         $open
         $per_run
-        BODY_SIMD for (int lane = 0; lane < count; lane++) {
+#if HAS_VECTORS
+        const int whole = count & -STEP;
+        $vector_body
+#else
+        const int whole = 0;
+#endif
+        BODY_SIMD for (int lane = whole; lane < count; lane++) {
             $body
+            PLAIN
         }
 #if PEAKS
         $per_block
         $block_stores
-        BODY_SIMD for (int lane = 0; lane < count; lane++) {
+#if HAS_VECTORS
+        {
+            $vector_late_body
+        }
+#endif
+        BODY_SIMD for (int lane = whole; lane < count; lane++) {
             $late_body
+            PLAIN
         }
 #endif
         $close
