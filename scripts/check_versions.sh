@@ -3,8 +3,8 @@
 #
 #   scripts/check_versions.sh oldest|newest PYTHON [FOLDER [PYTEST_ARGUMENT...]]
 #
-# The environment is made in FOLDER, by default a temporary one that is removed. It needs a C compiler and an OpenCL
-# driver. PyTorch and CuPy are left out, so their tests skip.
+# The environment is made in FOLDER, by default a temporary one that is removed. It needs a C compiler and PoCL.
+# PyTorch and CuPy are left out, so their tests skip.
 set -euo pipefail
 
 if [[ $# -lt 2 || ! $1 =~ ^(oldest|newest)$ ]]; then
@@ -44,7 +44,7 @@ fi
 python --version
 python -m pip freeze | grep -iE '^(numpy|ml.dtypes|pyopencl|mpi4py|mpich)=='
 
-export TERCET_REQUIRE=cpu,numpy,pyopencl,mpi4py,mpiexec
+export TERCET_REQUIRE=cpu,numpy,pocl,pyopencl,mpi4py,mpiexec
 if [[ $# -gt 0 ]]; then
     python -m pytest -q "$@"
     exit
