@@ -7,6 +7,7 @@ import os
 import re
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from typing import NamedTuple
 
 
 @contextmanager
@@ -28,7 +29,7 @@ def obstacle(needs_nvrtc):
 
 
 def assemble(source, target):
-    """The PTX, the size of the cubin and the assembler's report, with the back end's own options."""
+    """The PTX, the cubin and the assembler's report, with the back end's own options."""
     from cupy.cuda import nvrtc
 
     from tercet.devices.nvrtc import OPTIONS
@@ -38,11 +39,28 @@ def assemble(source, target):
     program = nvrtc.createProgram(source, "kernel.cu", (), ())
     try:
         nvrtc.compileProgram(program, (*OPTIONS, f"--gpu-architecture={target}", "--ptxas-options=-v"))
-        return bytes(nvrtc.getPTX(program)).decode(), len(nvrtc.getCUBIN(program)), nvrtc.getProgramLog(program)
+        return bytes(nvrtc.getPTX(program)).decode(), bytes(nvrtc.getCUBIN(program)), nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError:
         raise RuntimeError(nvrtc.getProgramLog(program)) from None
     finally:
         nvrtc.destroyProgram(program)
+
+
+class Usage(NamedTuple):
+    """Registers for each thread; the rest are bytes."""
+
+    registers: int
+    spills: int
+    stack: int
+    shared: int
+
+
+def usage(report):
+    """What an assembler's report says, over the kernel and the functions that it calls."""
+    patterns = (r"Used (\d+) registers", r"(\d+) bytes spill", r"(\d+) bytes stack frame", r"(\d+) bytes smem")
+    registers, spills, stack, shared = (list(map(int, re.findall(pattern, report))) for pattern in patterns)
+    # Only shared memory goes unmentioned when there is none, so a report in other words raises here.
+    return Usage(max(registers), max(spills), max(stack), sum(shared))
 
 
 def back_end(function, *arguments):

@@ -15,6 +15,8 @@ import numpy as np
 import tercet
 from tercet import Matrix, nn
 from tercet.optim import SGD, Adagrad, Adam, Lion, RMSprop
+from tercet.optim.binding import NO_BUFFER
+from tercet.optim.packing import Located, Packer, Run, run_of
 
 #: Three groups, the last with a partial pass that ends in the middle of a work-item's four lanes.
 SIZE = 2 * 4096 + 1024 + 7
@@ -108,6 +110,31 @@ def convolution_and_pooling(device):
     return [y.numpy(), pool.backward(y).numpy()]
 
 
+def pooling(device):
+    """Windows that overlap, so that the second scatter adds. Three channels make lanes cross from pixel to pixel."""
+    results = []
+    for channels in (3, 8):
+        pool = nn.MaxPool2d((2, 1), 1, layout="NHWC")
+        y = pool(Matrix(values((2, 9, 8, channels), "float32"), device=device)[:, :, 1:])
+        results += [y.numpy(), pool.backward(y).numpy()]
+    return results
+
+
+def dropout(device):
+    return [nn.Dropout(0.3).initialize(0)(Matrix(values(SIZE, "float32"), device=device)).numpy()]
+
+
+def packing(device):
+    """What a rank does to its gradients before they are summed: one is weighed, and a missing one is zeros."""
+    message, gradient = (
+        Matrix(values(2 * SIZE, "float32"), device=device),
+        Matrix(values(SIZE, "bfloat16"), device=device),
+    )
+    runs = [Run(n, 0, run_of(message._view, n * SIZE, SIZE)) for n in range(2)]
+    Packer(runs)(Located([gradient.dtype, None], [gradient._view.buffer, NO_BUFFER]), [0.5, 0.3])
+    return [message.numpy()]
+
+
 @tercet.kernel
 def elementary(x, y):
     return tercet.exp(x) + tercet.tanh(y) * tercet.log(abs(x)) + abs(y) ** x
@@ -141,11 +168,14 @@ WORKLOADS = {
     "gather": Workload(computes(lambda x: x[np.arange(-70, 70) * 3 % 140 - 70], (70, 75))),
     "elementary-functions": Workload(computes(elementary, SIZE, SIZE)),
     "product": Workload(computes(lambda a, b: a @ b.T, (70, 300), (67, 300)), barriers=True),
-    "product-large-tile": Workload(computes(lambda a, b: a @ b, (1030, 18), (18, 1027)), barriers=True),
+    "product-large-tile": Workload(computes(lambda a, b: a @ b, (1451, 18), (18, 1447)), barriers=True),
     "product-float64": Workload(
         computes(lambda a, b: a @ b, (2, 9, 40), (2, 40, 7), dtype="float64"), float64=True, barriers=True
     ),
     "convolution-and-pooling": Workload(convolution_and_pooling, barriers=True),
+    "overlapping-pooling": Workload(pooling),
+    "dropout": Workload(dropout),
+    "packing": Workload(packing),
 }
 
 
