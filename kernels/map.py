@@ -146,6 +146,7 @@ class _MapKernel(Kernel):
         carried = list(dict.fromkeys(arg for arg in needed if arg not in late and frequency[arg] == PER_ELEMENT))
         used = set(nodes)
         peaks = [(peak.detail, peak.args[0]) for peak in trace.peaks]
+        if_live = "if (lane < count) " if schedule == "gpu" else ""
         slots = {
             "arrays": declare_arrays(trace.slots, self._strided),
             "per_job": declare(PER_JOB, False)
@@ -160,7 +161,7 @@ class _MapKernel(Kernel):
             "body": declare(PER_ELEMENT, False)
             + stores(Stream, "lane", False)
             + [f"{printer.name(node)}s[lane] = {printer.name(node)};" for node in carried]
-            + [f"peak{number} = MAX(peak{number}, {printer.name(value)});" for number, value in peaks],
+            + [f"{if_live}peak{number} = MAX(peak{number}, {printer.name(value)});" for number, value in peaks],
             "share_peaks": [f"SHARE_PEAK({number})" for number, _ in peaks],
             "gather_peaks": [f"GATHER_PEAK({number})" for number, _ in peaks],
             "per_block": declare(PER_RUN, True),
@@ -190,6 +191,7 @@ class _MapKernel(Kernel):
             # Unrolling a long body gains nothing, and takes seconds to compile.
             "BODY_SIMD": "SIMD" if len(varying) <= _UNROLLED_BODY else "SHORT_SIMD",
             "PEAKS": len(peaks),
+            "GATHERS": any(node.op == "gather" and frequency[node] == PER_ELEMENT for node in nodes),
         }
         if not has_vectors:
             return printer.fill([f"map_{schedule}.c"], defines, slots)

@@ -104,7 +104,8 @@ def main():
         print(row(name, target, *usage, resident_groups(usage, target)), flush=True)
         if arguments.keep:
             arguments.keep.mkdir(parents=True, exist_ok=True)
-            for suffix, content in (("cu", source.encode()), ("ptx", ptx.encode()), ("cubin", cubin)):
+            # CuPy drops a cubin's last byte, a zero, and nvdisasm refuses the file without it.
+            for suffix, content in (("cu", source.encode()), ("ptx", ptx.encode()), ("cubin", cubin + b"\0")):
                 (arguments.keep / f"{name.replace('/', '-')}.{target}.{suffix}").write_bytes(content)
 
 

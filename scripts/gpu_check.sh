@@ -1,17 +1,18 @@
 #!/usr/bin/env bash
 # Checks this checkout on a machine with an NVIDIA GPU. It needs no network.
 #
-#   scripts/gpu_check.sh OUTPUT_FOLDER [tests] [conformance] [sanitizer] [benchmarks] [opencl]
+#   scripts/gpu_check.sh OUTPUT_FOLDER [tests] [mpi] [checksums] [conformance] [sanitizer] [benchmarks] [opencl]
 #
 # With no stage named, all run. Each writes OUTPUT_FOLDER/STAGE.log, and summary.txt lists the outcomes.
 # The checkout is installed into a temporary folder, so the Python environment stays as it is.
 #
-#   PYTHON         an interpreter with setuptools, NumPy, ml_dtypes, CuPy, pytest, pytest-xdist and hypothesis
+#   PYTHON         an interpreter with setuptools, NumPy, ml_dtypes, CuPy, pytest, pytest-xdist and hypothesis;
+#                  the mpi stage also needs mpi4py and an mpiexec, and the opencl stage PyOpenCL
 #   STAGE_SECONDS  the time limit of each stage (600)
 #   WORKERS        the number of test processes (the cores, up to 8)
 set -uo pipefail
 
-all_stages=(tests conformance sanitizer benchmarks opencl)
+all_stages=(tests mpi checksums conformance sanitizer benchmarks opencl)
 usage() {
     echo "usage: $0 OUTPUT_FOLDER [STAGE...], where a stage is one of: ${all_stages[*]}" >&2
     exit 2
@@ -70,18 +71,38 @@ finish() {
     exit "$failed"
 }
 
-# run_tests NAME BACK_END: the tests whose name or device mentions the back end, which must not be missing.
+# run_tests NAME BACK_END [ARGUMENT...]: the tests whose name or device mentions the back end, which must not be missing.
 run_tests() {
-    step "$1" env TERCET_REQUIRE="$2,cupy,nvrtc" "$python" -m pytest -n "$workers" -k "$2" -ra --tb=short \
-        --durations=10 -p no:cacheprovider -p no:benchmark
+    step "$1" env TERCET_REQUIRE="$2,cupy,nvrtc${also_required:-}" "$python" -m pytest -n "$workers" -k "$2" -ra \
+        --tb=short --durations=10 -p no:cacheprovider -p no:benchmark "${@:3}"
+}
+
+# can_import STAGE MODULE: notes the stage as skipped if not.
+can_import() {
+    "$python" -c "import $2" >>"$log" 2>&1 && return
+    note "$1" "skipped: $2 cannot be imported"
+    return 1
 }
 
 stage_tests() {
-    run_tests tests cuda
+    run_tests tests cuda --ignore tests/mpi
+}
+
+stage_mpi() {
+    can_import mpi mpi4py || return
+    also_required=,mpi4py,mpiexec run_tests mpi cuda tests/mpi
+}
+
+stage_checksums() {
+    # Only an exact device is held to the checksums.
+    step "exact device" "$python" -c "import tercet; assert tercet.get_device('cuda').info.exact" || return
+    step checksums "$python" -m tercet demo --device cuda
 }
 
 stage_conformance() {
+    # The quick form first, so that there is a table even if the full one runs out of time.
     step conformance "$python" -m tercet conformance --device cuda
+    step "conformance --full" "$python" -m tercet conformance --device cuda --full
 }
 
 stage_sanitizer() {
@@ -99,10 +120,7 @@ stage_benchmarks() {
 }
 
 stage_opencl() {
-    if ! "$python" -c "import pyopencl" >>"$log" 2>&1; then
-        note opencl "skipped: PyOpenCL cannot be imported"
-        return
-    fi
+    can_import opencl pyopencl || return
     # Containers often have NVIDIA's OpenCL driver without the file that registers it.
     if [[ -z ${OCL_ICD_VENDORS:-} ]] && ! grep -qis nvidia /etc/OpenCL/vendors/*.icd; then
         mkdir -p "$scratch/vendors" && echo libnvidia-opencl.so.1 >"$scratch/vendors/nvidia.icd"
@@ -111,6 +129,7 @@ stage_opencl() {
     step "opencl device" "$python" -c \
         "import tercet; print(found := repr(tercet.get_device('opencl:0'))); assert 'NVIDIA' in found" || return
     run_tests "opencl tests" opencl-gpu
+    step "opencl checksums" "$python" -m tercet demo --device opencl:0
     step "opencl conformance" "$python" -m tercet conformance --device opencl:0
     step "opencl benchmarks" "$python" -m benchmarks --device opencl:0
 }

@@ -20,8 +20,8 @@
     const int is_inside = along_k ? done + k + 3 < depth : done + k < depth && outer + 3 < extent; \
     if ((mode) & 2 && is_inside && (u64)from % sizeof(JOIN(type, x4)) == 0) { \
         const JOIN(type, x4) four = *(GLOBAL const JOIN(type, x4) *)from; \
-        name##_next[j][0] = widen_##name(four.x); name##_next[j][1] = widen_##name(four.y); \
-        name##_next[j][2] = widen_##name(four.z); name##_next[j][3] = widen_##name(four.w); \
+        name##_next[j][0] = widen_##name(LANE_OF(four, 0)); name##_next[j][1] = widen_##name(LANE_OF(four, 1)); \
+        name##_next[j][2] = widen_##name(LANE_OF(four, 2)); name##_next[j][3] = widen_##name(LANE_OF(four, 3)); \
     } else UNROLL for (int i = 0; i < 4; i++) { \
         const int at = done + k + i * along_k; \
         name##_next[j][i] = padding; \

@@ -27,8 +27,21 @@ typedef int flag;
 /* Telling the compiler the address space saves a check at every access. */
 INLINE void *in_global_memory(i64 address) { return __cvta_global_to_generic((u64)address); }
 
-#define QUAD(type) struct __align__(sizeof(type) < 4 ? 4 * sizeof(type) : 16) type##x4 { type x, y, z, w; };
-QUAD(i8) QUAD(u8) QUAD(i16) QUAD(u16) QUAD(i32) QUAD(u32) QUAD(i64) QUAD(u64) QUAD(f32)
+/* Four adjacent elements. Narrow ones stay packed in one word until a lane is asked for. */
+#define QUAD(type) struct __align__(16) type##x4 { type x, y, z, w; }; \
+    INLINE type lane_of(type##x4 four, int n) { return n == 0 ? four.x : n == 1 ? four.y : n == 2 ? four.z : four.w; } \
+    INLINE type##x4 quad_of(const type *a) { return {a[0], a[1], a[2], a[3]}; }
+#define PACKED_QUAD(type, bits, word) struct type##x4 { word all; }; \
+    INLINE type lane_of(type##x4 four, int n) { return (type)(four.all >> bits * n); } \
+    INLINE type##x4 quad_of(const type *a) { \
+        word all = 0; \
+        UNROLL for (int n = 0; n < 4; n++) all |= (word)(u##bits)a[n] << bits * n; \
+        return {all}; \
+    }
+PACKED_QUAD(i8, 8, u32) PACKED_QUAD(u8, 8, u32) PACKED_QUAD(i16, 16, u64) PACKED_QUAD(u16, 16, u64)
+QUAD(i32) QUAD(u32) QUAD(i64) QUAD(u64) QUAD(f32)
+#define LANE_OF lane_of
+#define QUAD_OF(type, a) quad_of(a)
 
 #define as_f32 __uint_as_float
 #define as_u32 __float_as_uint

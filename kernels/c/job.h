@@ -26,11 +26,18 @@ INLINE i64 find_job(WORDS table, i64 group) {
     const i64 piece = GROUP_ID - job[0]; \
     (void)scalars;
 
+/* On a GPU, a kernel pays for the registers of an unrolled `locate` throughout. */
+#if GROUP == 1
+#define ROLLED
+#else
+#define ROLLED _Pragma("unroll 1")
+#endif
+
 /* The offset of a logical index. A walk is a number of axes, then a length and a stride each, fastest first. */
 OUTLINE i64 locate(WORDS walk, i64 index) {
     const int last = 2 * (int)walk[0] - 1;
     i64 offset = 0;
-    for (int axis = 1; axis < last; axis += 2) {
+    ROLLED for (int axis = 1; axis < last; axis += 2) {
         const i64 length = walk[axis];
         const i64 rest = (index | length) >> 32 ? index / length : (i64)((u32)index / (u32)length);
         offset += (index - rest * length) * walk[axis + 1];
@@ -87,20 +94,30 @@ OUTLINE i64 locate(WORDS walk, i64 index) {
 #else
 /* GPU: a work-item holds four lanes in registers, and moves them in one access where they are aligned. */
 #define EACH_LANE UNROLL for (int lane = 0; lane < LANES; lane++) if (lane < count)
-#define IS_QUAD(type, n) (count == 4 && (u64)(m##n + start) % sizeof(type##x4) == 0)
+#define IS_QUAD(type, pointer) (count == 4 && (u64)(pointer) % sizeof(type##x4) == 0)
 #define OPEN_DENSE OPEN_STRIDED
-#define READ_DENSE(type, n) type a##n[LANES]; \
-    if (IS_QUAD(type, n)) { \
-        const type##x4 four = *(GLOBAL const type##x4 *)(m##n + start); \
-        a##n[0] = four.x; a##n[1] = four.y; a##n[2] = four.z; a##n[3] = four.w; \
-    } else { EACH_LANE a##n[lane] = m##n[start + lane]; }
-#define WRITE_DENSE(type, n) \
-    if (IS_QUAD(type, n)) { \
-        type##x4 four; \
-        four.x = a##n[0]; four.y = a##n[1]; four.z = a##n[2]; four.w = a##n[3]; \
+/* Lanes leave the quad after the branches join. Unpacking narrow ones inside would wait for each load in turn. */
+#define READ_LANES(type, n, first, are_adjacent, place) type##x4 four##n; \
+    if (are_adjacent && IS_QUAD(type, m##n + first)) four##n = *(GLOBAL const type##x4 *)(m##n + first); \
+    else { \
+        type each[LANES] = {0}; \
+        EACH_LANE each[lane] = m##n[place]; \
+        four##n = QUAD_OF(type, each); \
+    } \
+    type a##n[LANES] = {LANE_OF(four##n, 0), LANE_OF(four##n, 1), LANE_OF(four##n, 2), LANE_OF(four##n, 3)};
+#define WRITE_LANES(type, n, first, are_adjacent, place) \
+    if (are_adjacent && IS_QUAD(type, m##n + first)) { \
         /* Spelt unlike the address below, or NVRTC merges the branches and splits this store. */ \
-        *(GLOBAL type##x4 *)((GLOBAL u8 *)m##n + start * sizeof(type)) = four; \
-    } else { EACH_LANE m##n[start + lane] = a##n[lane]; }
-#define READ_STRIDED(type, n) type a##n[LANES]; EACH_LANE a##n[lane] = m##n[locate(walk##n, start + lane)];
-#define WRITE_STRIDED(type, n) EACH_LANE m##n[locate(walk##n, start + lane)] = a##n[lane];
+        *(GLOBAL type##x4 *)((GLOBAL u8 *)m##n + first * sizeof(type)) = QUAD_OF(type, a##n); \
+    } else { EACH_LANE m##n[place] = a##n[lane]; }
+#define READ_DENSE(type, n) READ_LANES(type, n, start, 1, start + lane)
+#define WRITE_DENSE(type, n) WRITE_LANES(type, n, start, 1, start + lane)
+
+/* Lanes that cannot leave their row, such as a pixel's channels, are located once for all four. */
+#define IN_ONE_ROW(n) (walk##n[0] == 1 || ((walk##n[1] | start) & 3) == 0)
+#define MOVE_STRIDED(MOVE, type, n, first) const i64 first = locate(walk##n, start); \
+    MOVE(type, n, first, IN_ONE_ROW(n) && walk##n[2] == 1, \
+        !lane || IN_ONE_ROW(n) ? first + lane * walk##n[2] : locate(walk##n, start + lane))
+#define READ_STRIDED(type, n) MOVE_STRIDED(READ_LANES, type, n, first_read##n)
+#define WRITE_STRIDED(type, n) MOVE_STRIDED(WRITE_LANES, type, n, first_written##n)
 #endif

@@ -5,6 +5,15 @@
 #define GATHER_PEAK(n) \
     UNROLL for (int i = 0; i < 8; i++) peak##n = MAX(peak##n, eighth_peaks[n][ITEM_ID / 64 * 8 + i]);
 
+/* Spare lanes compute on zeros, which nothing stores. With a branch for each lane, NVRTC repeats in each what they
+ * share, and needs half as many registers again. Only a gather could go astray there.
+ */
+#if GATHERS
+#define BODY_LANES EACH_LANE
+#else
+#define BODY_LANES UNROLL for (int lane = 0; lane < LANES; lane++)
+#endif
+
 KERNEL {
 #if PEAKS
     SHARED i32 item_peaks[PEAKS][GROUP], eighth_peaks[PEAKS][GROUP / 8];
@@ -19,7 +28,7 @@ KERNEL {
         const i64 start = count ? base + ITEM_ID * LANES : base;
         $open
         $per_run
-        EACH_LANE {
+        BODY_LANES {
             $body
         }
 #if PEAKS
@@ -37,7 +46,7 @@ KERNEL {
         if (count && start % BLOCK == 0) {
             $block_stores
         }
-        EACH_LANE {
+        BODY_LANES {
             $late_body
         }
 #endif

@@ -8,6 +8,8 @@
 TYPE(i8, char) TYPE(u8, uchar) TYPE(i16, short) TYPE(u16, ushort) TYPE(i32, int) TYPE(u32, uint)
 TYPE(i64, long) TYPE(u64, ulong) TYPE(f32, float)
 typedef int flag;
+#define LANE_OF(four, n) (four).s##n
+#define QUAD_OF(type, a) (type##x4)(a[0], a[1], a[2], a[3])
 
 #define GLOBAL __global
 #define SHARED __local

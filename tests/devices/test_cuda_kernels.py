@@ -57,8 +57,8 @@ def test_no_source_uses_warp_intrinsics_or_atomics(name):
 def test_nvrtc_compiles_to_exact_arithmetic(in_child, name, target):
     barriers = 0
     for source in ran(name)[1]:
-        ptx, cubin_bytes, _ = in_child(real_cupy.assemble, source, target)
-        assert cubin_bytes
+        ptx, cubin, _ = in_child(real_cupy.assemble, source, target)
+        assert cubin
         assert f".target {target}" in ptx
         assert not re.findall(r".*\.(?:ftz|approx|full)\b.*", ptx)
         # Without a rounding mode, the assembler may fuse a product into a sum.
@@ -66,19 +66,27 @@ def test_nvrtc_compiles_to_exact_arithmetic(in_child, name, target):
         assert not re.findall(WARP_OR_ATOMIC_PTX, ptx)
         assert WORKLOADS[name].float64 or not re.findall(r".*\.f64\b.*", ptx)
         for verb, macro in (("ld", "READ"), ("st", "WRITE")):
-            assert wide_accesses(ptx, verb) >= len(re.findall(rf"{macro}_DENSE\([fiu]32, \d", source))
+            assert wide_accesses(ptx, verb) >= len(re.findall(rf"{macro}_(?:DENSE|STRIDED)\([fiu]32, \d", source))
         barriers += len(re.findall(r"\bbar(?:rier)?\.sync", ptx))
     assert bool(barriers) == WORKLOADS[name].barriers
 
 
 @each_target
-def test_float32_adam_moves_16_bytes_at_a_time_and_stays_in_registers(in_child, target):
-    ptx, _, report = in_child(real_cupy.assemble, open_backend("cuda").adam_kernel("float32").source, target)
+@each_workload
+def test_kernels_stay_in_registers(in_child, name, target):
+    for source in ran(name)[1]:
+        ptx, _, report = in_child(real_cupy.assemble, source, target)
+        assert ".local" not in ptx
+        # Spills go to the stack.
+        assert real_cupy.usage(report).stack <= WORKLOADS[name].stack, report
+
+
+@each_target
+def test_float32_adam_moves_16_bytes_at_a_time(in_child, target):
+    ptx, _, _ = in_child(real_cupy.assemble, open_backend("cuda").adam_kernel("float32").source, target)
     assert wide_accesses(ptx, "ld") >= 4
     assert wide_accesses(ptx, "st") >= 3
     assert ".f64" not in ptx
-    assert ".local" not in ptx
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}
 
 
 def test_the_back_end_builds_a_cubin_or_for_a_newer_gpu_ptx(in_child):

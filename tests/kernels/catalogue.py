@@ -28,6 +28,8 @@ class Workload(NamedTuple):
     #: Whether it may compute in float64.
     float64: bool = False
     barriers: bool = False
+    #: The bytes of stack that a kernel may have.
+    stack: int = 0
 
 
 def values(shape, dtype, seed=0):
@@ -168,9 +170,11 @@ WORKLOADS = {
     "gather": Workload(computes(lambda x: x[np.arange(-70, 70) * 3 % 140 - 70], (70, 75))),
     "elementary-functions": Workload(computes(elementary, SIZE, SIZE)),
     "product": Workload(computes(lambda a, b: a @ b.T, (70, 300), (67, 300)), barriers=True),
+    # The large tile takes 2**21 results or more.
     "product-large-tile": Workload(computes(lambda a, b: a @ b, (1451, 18), (18, 1447)), barriers=True),
+    # To fit two groups, the assembler sets a few of the tile's coordinates aside, outside the loop over k.
     "product-float64": Workload(
-        computes(lambda a, b: a @ b, (2, 9, 40), (2, 40, 7), dtype="float64"), float64=True, barriers=True
+        computes(lambda a, b: a @ b, (2, 9, 40), (2, 40, 7), dtype="float64"), float64=True, barriers=True, stack=32
     ),
     "convolution-and-pooling": Workload(convolution_and_pooling, barriers=True),
     "overlapping-pooling": Workload(pooling),

@@ -1,6 +1,7 @@
 """Optimizers over real ranks. The cases are in the modules beside this one."""
 
-from tests.backends import emulated_gpu, need, open_backend
+from tests import emulation
+from tests.backends import need, open_backend
 from tests.mpi.cases import run_cases
 
 #: Between them they use every kind of message.
@@ -43,6 +44,8 @@ def test_pocl(tmp_path):
     run_cases(2, tmp_path, *CORE, *CUTS, *layouts, *own, backend="pocl")
 
 
-def test_emulated_cuda(tmp_path):
-    emulated_gpu()
-    run_cases(3, tmp_path, *CORE, "libraries.each_rank_has_its_own_gpu", "libraries.gpu_aware", backend="cuda")
+def test_cuda(tmp_path):
+    open_backend("cuda")
+    # These need a second GPU and an MPI that takes device memory, which only the emulation is sure to have.
+    own = ["libraries.each_rank_has_its_own_gpu", "libraries.gpu_aware"] if emulation.is_installed() else []
+    run_cases(3, tmp_path, *CORE, *own, backend="cuda")
