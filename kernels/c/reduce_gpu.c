@@ -17,6 +17,8 @@ KERNEL {
     const i64 task = piece * tasks_per_group + TEAM;
     const i64 row = ACROSS ? task % rows : task / chunks, part = ACROSS ? task / rows : task % chunks;
     const int is_idle = task >= rows * chunks;
+    /* One value to keep through the loop, where a row, a part and a flag made the assembler spill. */
+    const i64 place = is_idle ? -1 : row * chunks + part;
     const i64 end = is_idle ? 0 : MIN((part + 1) * chunk, length);
     totals lanes[LANES];
     UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = identity();
@@ -39,8 +41,7 @@ KERNEL {
             total = combine(total, other);
         }
     }
-    if (MEMBER == 0 && !is_idle) {
-        const i64 place = row * chunks + part;
+    if (MEMBER == 0 && place >= 0) {
         $finish
     }
 }
