@@ -115,7 +115,7 @@ OUTLINE i64 locate(WORDS walk, i64 index) {
 
 /* Lanes that cannot leave their row, such as a pixel's channels, are located once for all four. */
 #define IN_ONE_ROW(n) (walk##n[0] == 1 || ((walk##n[1] | start) & 3) == 0)
-#define MOVE_STRIDED(MOVE, type, n, first) const i64 first = locate(walk##n, start); \
+#define MOVE_STRIDED(MOVE, type, n, first) const i64 first = count > 0 ? locate(walk##n, start) : 0; \
     MOVE(type, n, first, IN_ONE_ROW(n) && walk##n[2] == 1, \
         !lane || IN_ONE_ROW(n) ? first + lane * walk##n[2] : locate(walk##n, start + lane))
 #define READ_STRIDED(type, n) MOVE_STRIDED(READ_LANES, type, n, first_read##n)

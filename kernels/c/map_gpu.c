@@ -6,12 +6,13 @@
     UNROLL for (int i = 0; i < 8; i++) peak##n = MAX(peak##n, eighth_peaks[n][ITEM_ID / 64 * 8 + i]);
 
 /* Spare lanes compute on zeros, which nothing stores. With a branch for each lane, NVRTC repeats in each what they
- * share, and needs half as many registers again. Only a gather could go astray there.
+ * share, and needs half as many registers again. Only a gather could go astray there. A work-item with no lanes
+ * skips the body, except before barriers, where even that branch costs registers.
  */
 #if GATHERS
 #define BODY_LANES EACH_LANE
 #else
-#define BODY_LANES UNROLL for (int lane = 0; lane < LANES; lane++)
+#define BODY_LANES if (PEAKS || count) UNROLL for (int lane = 0; lane < LANES; lane++)
 #endif
 
 KERNEL {
