@@ -176,7 +176,7 @@ WORKLOADS = {
     "product-float64": Workload(
         computes(lambda a, b: a @ b, (2, 9, 40), (2, 40, 7), dtype="float64"), float64=True, barriers=True, stack=32
     ),
-    # For sm_120 it does the same with two values of the scatter, which has four strided targets.
+    # For sm_120 it also spills a value or two of the pooling maps, which have four strided streams.
     "convolution-and-pooling": Workload(convolution_and_pooling, barriers=True, stack=16),
     "overlapping-pooling": Workload(pooling),
     "dropout": Workload(dropout),
