@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from ..kernels.dtypes import Array
+from ..kernels.random import hashed_order
 from . import arrays, features, idx
 from .classes import classify
 from .refusal import joined
@@ -138,12 +139,9 @@ def _as_inputs(sets: list[Samples]) -> tuple[list[Array], float]:
 
 
 def _held_out_rows(total: int, count: int) -> Array:
-    """A mask. The rows are ranked by SplitMix64 of their index, because NumPy's generators may change."""
-    keys = np.arange(1, total + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
+    """A mask, which is the same every time."""
     mask = np.zeros(total, bool)
-    mask[np.argsort(keys)[:count]] = True
+    mask[hashed_order(np.arange(1, total + 1))[:count]] = True
     return mask
 
 

@@ -5,13 +5,17 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
-from .dtypes import FLOAT64, INT32, INT64, UINT32, DType
+import numpy as np
+
+from .dtypes import FLOAT64, INT32, INT64, UINT32, Array, DType
 from .functions import cos_of_turns, log
 from .graph import Value, cast, sqrt
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _WORD = (1 << 64) - 1
+_GOLDEN = 0x9E3779B97F4A7C15
 
 
 def name_key(name: str) -> int:
@@ -19,14 +23,24 @@ def name_key(name: str) -> int:
     return int.from_bytes(hashlib.blake2b(name.encode("utf-8", "surrogatepass"), digest_size=8).digest(), "little") >> 1
 
 
+def _split_mix(key: Any) -> Any:
+    """SplitMix64's finaliser, which is one-to-one, of an int or a uint64 array."""
+    key = ((key ^ key >> 30) * 0xBF58476D1CE4E5B9) & _WORD
+    key = ((key ^ key >> 27) * 0x94D049BB133111EB) & _WORD
+    return key ^ key >> 31
+
+
+def hashed_order(numbers: Array, key: int = 0) -> Array:
+    """The indices that sort distinct numbers by a hash. NumPy's generators may change between its versions."""
+    # No two hashes tie, so every sort gives the same order.
+    return np.argsort(_split_mix(numbers.astype(np.uint64) * _GOLDEN + key))
+
+
 def step_key(seed: int, step: int) -> int:
-    """63 well-mixed bits for a seed and a step count, by SplitMix64's finaliser."""
+    """63 well-mixed bits for a seed and a step count."""
     key = 0
     for word in (seed, step):
-        key = (key + word + 0x9E3779B97F4A7C15) & _WORD
-        key = ((key ^ key >> 30) * 0xBF58476D1CE4E5B9) & _WORD
-        key = ((key ^ key >> 27) * 0x94D049BB133111EB) & _WORD
-        key ^= key >> 31
+        key = _split_mix((key + word + _GOLDEN) & _WORD)
     return key >> 1
 
 

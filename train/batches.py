@@ -11,7 +11,7 @@ import numpy as np
 
 from ..kernels.dtypes import FLOAT32, FLOAT64, UINT8, Array
 from ..kernels.layout import Shape
-from ..kernels.random import name_key, step_key
+from ..kernels.random import hashed_order, name_key, step_key
 
 #: Values that are gathered and scaled at once: enough to spread NumPy's cost per call, few enough to stay in cache.
 _CHUNK = 1 << 17
@@ -58,14 +58,7 @@ class Examples(NamedTuple):
 
 
 def shuffled(rows: Array, seed: int, epoch: int) -> Array:
-    """The rows, sorted by a hash of each. NumPy's generators may change between its versions."""
-    keys = rows.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    keys += np.uint64(step_key(step_key(seed, name_key("shuffle")), epoch))
-    # SplitMix64's finaliser is one-to-one, so no two keys tie and every sort gives the same order.
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        keys ^= keys >> np.uint64(shift)
-        keys *= np.uint64(factor)
-    result: Array = rows[np.argsort(keys)]
+    result: Array = rows[hashed_order(rows, step_key(step_key(seed, name_key("shuffle")), epoch))]
     return result
 
 
