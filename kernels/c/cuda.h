@@ -40,6 +40,8 @@ INLINE void *in_global_memory(i64 address) { return __cvta_global_to_generic((u6
     }
 PACKED_QUAD(i8, 8, u32) PACKED_QUAD(u8, 8, u32) PACKED_QUAD(i16, 16, u64) PACKED_QUAD(u16, 16, u64)
 QUAD(i32) QUAD(u32) QUAD(i64) QUAD(u64) QUAD(f32)
+#define SPARE_LANES = {0}
+#define SPARE_LANES_COMPUTE 1
 #define LANE_OF lane_of
 #define QUAD_OF(type, a) quad_of(a)
 

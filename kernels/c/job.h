@@ -100,7 +100,7 @@ OUTLINE i64 locate(WORDS walk, i64 index) {
 #define READ_LANES(type, n, first, are_adjacent, place) type##x4 four##n; \
     if (are_adjacent && IS_QUAD(type, m##n + first)) four##n = *(GLOBAL const type##x4 *)(m##n + first); \
     else { \
-        type each[LANES] = {0}; \
+        type each[LANES] SPARE_LANES; \
         EACH_LANE each[lane] = m##n[place]; \
         four##n = QUAD_OF(type, each); \
     } \

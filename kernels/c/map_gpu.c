@@ -9,7 +9,7 @@
  * share, and needs half as many registers again. Only a gather could go astray there. A work-item with no lanes
  * skips the body, except before barriers, where even that branch costs registers.
  */
-#if GATHERS
+#if GATHERS || !SPARE_LANES_COMPUTE
 #define BODY_LANES EACH_LANE
 #else
 #define BODY_LANES if (PEAKS || count) UNROLL for (int lane = 0; lane < LANES; lane++)

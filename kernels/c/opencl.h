@@ -8,6 +8,9 @@
 TYPE(i8, char) TYPE(u8, uchar) TYPE(i16, short) TYPE(u16, ushort) TYPE(i32, int) TYPE(u32, uint)
 TYPE(i64, long) TYPE(u64, ulong) TYPE(f32, float)
 typedef int flag;
+/* Zeroing the lanes past the end makes Mesa 22 print a warning, so they are unset and a map skips them. */
+#define SPARE_LANES
+#define SPARE_LANES_COMPUTE 0
 #define LANE_OF(four, n) (four).s##n
 #define QUAD_OF(type, a) (type##x4)(a[0], a[1], a[2], a[3])
 
