@@ -6,7 +6,10 @@ import atexit
 import ctypes
 import os
 import struct
+import sys
 import threading
+import time
+import traceback
 import warnings
 import weakref
 from collections import deque
@@ -298,6 +301,18 @@ if hasattr(os, "register_at_fork"):
 @atexit.register
 def _finish() -> None:
     """Some drivers crash if they are unloaded while they still compile or run."""
-    if not _fork.is_broken:
-        for device in list(_by_queue.values()):
-            device.synchronize()
+    if _fork.is_broken:
+        return
+    # Python ends a daemon thread by unwinding its stack, and inside PyOpenCL that aborts the process.
+    _fork.close_to_other_threads()
+    while _is_in_use_elsewhere():
+        time.sleep(0.001)
+    for device in list(_by_queue.values()):
+        device.synchronize()
+
+
+def _is_in_use_elsewhere() -> bool:
+    stacks = (
+        traceback.walk_stack(top) for thread, top in sys._current_frames().items() if thread != threading.get_ident()
+    )
+    return any(frame.f_globals is globals() for stack in stacks for frame, _ in stack)
