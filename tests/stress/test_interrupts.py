@@ -1,0 +1,84 @@
+"""A real SIGINT, at any moment, leaves a step or a load whole or not taken."""
+
+import sys
+
+import pytest
+
+from tests.backends import open_backend
+from tests.processes import run_python
+from tests.stress.loads import IS_FULL
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX timers")
+
+SCRIPT = """
+import itertools, random, signal, sys
+import numpy as np, tercet
+
+def build():
+    params = [tercet.Matrix(np.ones(300, dtype), device=device) for device, dtype in places]
+    return params, tercet.optim.Adam(params, **options)
+
+def gradients(steps, is_finite=True):
+    values = np.sin(np.arange(300) + steps) + (0 if is_finite else np.inf)
+    return [tercet.Matrix(values.astype(dtype), device=device) for device, dtype in places]
+
+def bits(params, optimizer):
+    state = optimizer.state_dict()["state"].values()
+    return [np.asarray(x).tobytes() for x in (*(p.numpy() for p in params), *(x for s in state for x in s.values()))]
+
+def press(*_):
+    presses.append(1)
+    signal.raise_signal(signal.SIGINT)
+
+def interrupt(work, within):
+    presses.clear()
+    try:
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, within))
+        while not presses:
+            work()
+    except KeyboardInterrupt:
+        return 1
+    return 0
+
+def step():
+    optimizer.step(gradients(optimizer.steps, not options or next(attempts) % 3))
+
+# Python drops an exception that arrives in a finalizer.
+sys.unraisablehook = lambda _: None
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGALRM, press)
+random.seed(0)
+(params, optimizer), (twins, twin), presses, attempts, caught = build(), build(), [], itertools.count(1), 0
+step()
+for trial in range(trials):
+    caught += interrupt(step, 0.002)
+    # A state dict drops the plan, so that first steps are interrupted too.
+    if trial % 4 == 0:
+        while twin.steps < optimizer.steps:
+            twin.step(gradients(twin.steps))
+        assert bits(params, optimizer) == bits(twins, twin), trial
+
+early = optimizer.state_dict()
+step(), step()
+late = optimizer.state_dict()
+whole = [(optimizer.load_state_dict(state), bits([], optimizer))[1] for state in (early, late)]
+states = itertools.cycle((early, late))
+for trial in range(trials // 4):
+    interrupt(lambda: optimizer.load_state_dict(next(states)), 0.002)
+    assert bits([], optimizer) in whole, trial
+assert caught > trials // 2 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+"""
+GUARDED = {"max_grad_norm": 1.0, "skip_nonfinite": True}
+CASES = {
+    "one launch": ([("cpu", "float32")] * 2, {}),
+    "one guarded launch": ([("cpu", "float32")] * 2, GUARDED),
+    "two launches": ([("cpu", "float32"), ("cpu", "float64")], {}),
+    "three devices": ([("cpu", "float32"), ("numpy", "float32"), ("pocl", "float32")], GUARDED),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_ctrl_c(case):
+    places, options = CASES[case]
+    places = [(str(open_backend(name)), dtype) for name, dtype in places]
+    run_python(f"places, options, trials = {places, options, 2000 if IS_FULL else 120}", SCRIPT)
