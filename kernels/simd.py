@@ -17,7 +17,7 @@ from .trace import Slot, Stream
 
 _SLOW = ("sqrt", "div")
 _LAST_STAGE = 3
-# The body is printed four times, so a longer one would take seconds to compile.
+# The body is printed up to six times, so a longer one would take seconds to compile.
 _LONGEST = 400
 _BYTES_AHEAD = 512
 
@@ -92,21 +92,21 @@ class VectorLoop:
             return []
         stages = self._stages()
         filled = 8 * (len(stages) - 1)
-        tight = [f"const flag {name} = 1;" for name in self._conditions]
-        for index in sorted({stream.index for stream in self._sources.values()}):
-            tight.append(f"PREFETCH((u8 *)(a{index} + turn) + {_BYTES_AHEAD});")
-        checked: list[str] = []
+        indices = sorted({stream.index for stream in self._sources.values()})
+        tight = [f"PREFETCH((u8 *)(a{index} + turn) + {_BYTES_AHEAD});" for index in indices]
         # The last stage comes first, so that each takes what the one before it left in the previous turn.
         lagging = [(8 * number, stage) for number, stage in enumerate(stages)][::-1]
         for ahead in (0, 8):
             for lag, stage in lagging:
                 place = f"const i64 lane = turn + {ahead - lag}, odd = {(filled + ahead - lag) // 8 % 2};"
                 tight += _block("", [place, *stage])
+        loop = "for (; turn <= whole - 16; turn += 16) "
+        usual = [*(f"const flag {name} = 1;" for name in self._conditions), *tight]
+        full = _block(f"if ({' && '.join(self._conditions)}) {loop}", usual) if self._conditions else []
+        turn = _block(f"if (turn == {filled}) ", [*full, *_block("else " * bool(full) + loop, tight)])
         for lag, stage in lagging:
             place = f"const i64 lane = turn - {lag}, odd = lane >> 3 & 1;"
-            checked += _block(f"if ((u64)(turn - {lag}) < (u64)whole) ", [place, *stage])
-        is_usual = " && ".join([f"turn == {filled}", *self._conditions])
-        turn = _block(f"if ({is_usual}) for (; turn <= whole - 16; turn += 16) ", tight) + checked
+            turn += _block(f"if ((u64)(turn - {lag}) < (u64)whole) ", [place, *stage])
         return [*self._before, *_block(f"for (i64 turn = 0; turn < whole + {filled}; turn += 8) ", turn), *self._after]
 
     def _stages(self) -> list[list[str]]:
@@ -220,7 +220,7 @@ class VectorLoop:
         if condition.op == "const":
             return name(a if condition.detail else b)
         if not self._varies(condition):
-            # The tight loop is built for the first choice, and does not compute the other.
+            # A copy of the tight loop is built for the first choice, and does not compute the other.
             self._conditions[self._printer.name(condition)] = None
             return f"{self._printer.name(condition)} ? {name(a)} : {name(b)}"
         if node.dtype == INT32 and condition.op == "lt" and set(condition.args) == {a, b}:
