@@ -44,10 +44,10 @@ def footprint(device):
     for call in [item for item in gc.get_objects() if type(item) is Call]:
         assert len(call.commands) <= 16
         call.commands.clear()
-    gc.collect()
     # Two caches that fill slowly, up to 1,024 bias corrections and 4,096 attribute names.
     rules._one_minus_power.cache_clear()
     getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
+    gc.collect()
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = _Heap
     heap, cuda = mallinfo(), device._pool.used_bytes() if device.info.dialect == "cuda" else 0
