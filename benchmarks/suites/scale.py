@@ -58,7 +58,7 @@ def measure(bench: Bench, count: int) -> list[Row]:
     _, few, many = (seconds_a_tensor(bench.device, size) for size in (3, _FEW, count))
     return [
         Row(
-            f"{phase}, growth of the cost of a tensor",
+            f"{phase}, growth a tensor",
             many[phase] / few[phase],
             "x",
             most=_MOST_GROWTH,
