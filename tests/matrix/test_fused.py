@@ -57,6 +57,7 @@ def test_out_may_overlap_the_inputs(device):
 
 def test_new_numbers_and_shapes_neither_trace_nor_compile(monkeypatch):
     device, traces, compiled = tercet.get_device("numpy"), [], []
+    Matrix.ones(3, device=device)  # The fill kernel is not the one that is counted.
     monkeypatch.setitem(vars(device), "compile", lambda kernel: (compiled.append(kernel), kernel)[1])
     scaled = tercet.kernel(lambda x, factor: (traces.append(x), x * factor)[1])
     for size, factor in [(3, 0.5), (3, 1e-3), (5000, -math.inf)]:
