@@ -168,7 +168,7 @@ def test_pytorch_reaches_the_pinned_loss():
     optimizer = torch.optim.Adam(model.parameters(), lr=runs.RATE)
 
     def loss(x, y):
-        return nn.functional.cross_entropy(model(torch.tensor(x)), torch.tensor(y))
+        return nn.functional.cross_entropy(model(torch.tensor(np.asarray(x))), torch.tensor(y))
 
     batches, test = runs.Batches(runs.strokes(CNN.examples, 0), runs.BATCH, 0), runs.strokes(runs.TEST_EXAMPLES, 1)
     for epoch in range(CNN.epochs):

@@ -179,7 +179,8 @@ class Rewritten(CpuDevice):
         vars(self).update(vars(cpu), info=replace(cpu.info, name="rewritten", **claims), old=old, new=new)
 
     def compile(self, kernel):
-        source = kernel.source("c", "cpu")
+        # The explicit vectors spell operations in their own way, so the plain loop does all the work.
+        source = kernel.source("c", "cpu").replace("defined(__AVX2__) && defined(__F16C__)", "0")
         if self.old in source:
             source = self.MACROS + source.replace(self.old, self.new)
         return super().compile(SimpleNamespace(source=lambda *_: source))

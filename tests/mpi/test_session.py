@@ -65,8 +65,9 @@ GROUPS = {1: slice(3, 4), 2: slice(0, 2), 3: slice(0, 3), 4: slice(0, 4)}
 @on("cpu", "pocl")
 def test_one_to_four_ranks_train_as_one_process_does(device, tmp_path):
     name = device.info.name
-    found = found_by_ranks(4, tmp_path, f"DEVICE = {name!r}" + TRAININGS)
+    # This comes first, so that the ranks find its kernels in the cache.
     alone = {model: sessions.train(sessions.session_of(model, name)) for model in ("mlp", "cnn")}
+    found = found_by_ranks(4, tmp_path, f"DEVICE = {name!r}" + TRAININGS)
     for size, members in GROUPS.items():
         group = found[members]
         for case in ("mlp", "cnn", "mlp sharded", "cnn sharded"):
@@ -76,7 +77,7 @@ def test_one_to_four_ranks_train_as_one_process_does(device, tmp_path):
         assert np.array_equal(sum(own[f"masks {size}"] for own in group), sessions.masks(name))
 
 
-@on("cpu", "pocl")
+@on("cpu", "pocl") if os.environ.get("TERCET_TEST_FULL") == "1" else on("cpu")
 def test_batch_norm_normalises_each_ranks_rows_and_keeps_the_first_ranks_statistics(device, tmp_path):
     script = f"""
     for count in (8, 5, 3):

@@ -1,5 +1,6 @@
 """Running out of memory raises MemoryError and changes nothing, and work goes on once there is room."""
 
+import gc
 import itertools
 import sys
 from unittest import mock
@@ -66,6 +67,8 @@ def test_a_full_gpu():
 
     def first_when_full(call, look):
         before = look()
+        # Or what earlier tests have left could be collected meanwhile, and make room.
+        gc.collect()
         device.release_memory()
         try:
             with mock.patch.object(driver.gpu(), "free_bytes", 0):

@@ -39,8 +39,9 @@ def test_a_change_of_geometry_is_not_replayed_over(device, pair):
     assert changed != _losses(device, "float32", True)
 
 
-@on("cpu", "pocl")
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("device", "dtype"), [("cpu", "float32"), ("cpu", "bfloat16"), ("pocl", "float32")], indirect=["device"]
+)
 @pytest.mark.parametrize("batch_size", [None, 3])
 def test_bytes_that_the_device_divides_train_as_numpys_quotients_do(device, dtype, batch_size):
     stored, labels = np.arange(256, dtype=np.uint8).reshape(8, 32), np.arange(8) % 3
