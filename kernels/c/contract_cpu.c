@@ -4,6 +4,7 @@
  * unless the kernel is HEAVY. Sums rest in memory between passes, which continues each chain exactly.
  */
 #define DEPTH 320
+#define STRIPS 8
 #define PANEL (64 / SUM_BYTES)
 #define VECTORS (64 / VECTOR_BYTES)
 #define ROW_VECTORS (LANES / PANEL * VECTORS)
@@ -102,6 +103,10 @@ KERNEL {
     ENTER_TILE
     $per_job
     vector packed[DEPTH * ROW_VECTORS], tile[MAX_ROWS * ROW_VECTORS];
+#if HEAVY
+    SUM packed_a[STRIPS * 6 * DEPTH];
+    int are_adjacent = 0;
+#endif
     i64 row_at[MAX_ROWS], column_at[LANES], a_k_at[DEPTH], b_k_at[DEPTH];
     list_offsets(WALK(0, 1), first_row, height, row_at);
     list_offsets(WALK(1, 2), first_column, width, column_at);
@@ -118,11 +123,32 @@ KERNEL {
         for (int top = 0; top < height; top += 6) {
             STRIP strip[6];
 #if HEAVY
-            SUM packed_a[6 * DEPTH];
-            GLOBAL const TYPE_A *from[6];
-            UNROLL for (int i = 0; i < 6; i++) from[i] = a + row_at[MIN(top + i, height - 1)], strip[i] = packed_a + i;
-            SCALAR for (int k = 0; k < depth; k++)
-                UNROLL for (int i = 0; i < 6; i++) packed_a[6 * k + i] = widen_a(from[i][a_k_at[k]]);
+            /* Where rows lie side by side, several strips are packed at once, so that each cache line is fetched once. */
+            const int place = top / 6 % STRIPS, first = top - 6 * place;
+            SUM *own = packed_a + place * 6 * DEPTH;
+            if (!place) {
+                are_adjacent = first + 6 * STRIPS <= height;
+                SCALAR for (int i = 1; are_adjacent && i < 6 * STRIPS; i++)
+                    are_adjacent = row_at[first + i] == row_at[first] + i;
+                SCALAR for (int k = 0; are_adjacent && k < depth; k++) {
+                    GLOBAL const TYPE_A *from = a + row_at[first] + a_k_at[k];
+                    GLOBAL const TYPE_A *ahead = a + row_at[first] + a_k_at[MIN(k + 10, depth - 1)];
+                    UNROLL for (int i = 0; i < 4; i++) PREFETCH(ahead + MIN(16 * i, 6 * STRIPS - 1));
+                    SUM column[6 * STRIPS];
+                    UNROLL for (int s = 0; s < STRIPS; s++) {
+                        UNROLL for (int i = 0; i < 6; i++) column[6 * s + i] = widen_a(from[6 * s + i]);
+                        UNROLL for (int i = 0; i < 6; i++) packed_a[6 * (s * DEPTH + k) + i] = column[6 * s + i];
+                    }
+                }
+            }
+            if (!are_adjacent) {
+                GLOBAL const TYPE_A *from[6];
+                own = packed_a;
+                UNROLL for (int i = 0; i < 6; i++) from[i] = a + row_at[MIN(top + i, height - 1)];
+                SCALAR for (int k = 0; k < depth; k++)
+                    UNROLL for (int i = 0; i < 6; i++) own[6 * k + i] = widen_a(from[i][a_k_at[k]]);
+            }
+            UNROLL for (int i = 0; i < 6; i++) strip[i] = own + i;
 #else
             UNROLL for (int i = 0; i < 6; i++) strip[i] = a + row_at[MIN(top + i, height - 1)];
 #endif

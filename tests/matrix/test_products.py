@@ -91,3 +91,13 @@ def test_a_numpy_array_on_either_side():
 def test_a_mistake_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call(pair("numpy", (2, 3))[0])
+
+
+@on("cpu", "pocl")
+@pytest.mark.parametrize("rows", [47, 48, 101, 256])
+def test_a_transposed_operand_that_is_packed_many_rows_at_a_time(device, rows):
+    """Its k is 1,024 bytes apart, and takes two passes; B is turned in registers but for its last k."""
+    generator = np.random.default_rng(rows)
+    a, b = (generator.integers(-4, 5, shape).astype(np.float32) for shape in ((333, 256), (40, 333)))
+    found = Matrix(a, device=device)[:, :rows].T @ Matrix(b, device=device).T
+    assert np.array_equal(found.numpy(), a[:, :rows].T @ b.T)
