@@ -1,6 +1,5 @@
 """Running out of memory raises MemoryError and changes nothing, and work goes on once there is room."""
 
-import gc
 import itertools
 import sys
 from unittest import mock
@@ -10,6 +9,7 @@ import pytest
 from tests.backends import emulated_gpu, need, on
 from tests.emulation import driver
 from tests.processes import run_python
+from tests.project.checkout import ROOT
 from tests.stress.loads import guarded_adam, matrices, on_each_back_end
 
 SIZES = 300, 7
@@ -63,12 +63,24 @@ def test_a_failure_of_each_allocation_in_turn(device):
 
 
 def test_a_full_gpu():
+    """In a new process, where nothing that earlier tests have left can be freed meanwhile and make room."""
+    emulated_gpu()
+    script = f"""
+    import sys
+    sys.path.insert(0, {str(ROOT)!r})
+    from tests.backends import choose_cuda
+    choose_cuda()
+    from tests.stress.test_out_of_memory import live_on_a_full_gpu
+    print(live_on_a_full_gpu())
+    """
+    assert int(run_python(script)) >= 4
+
+
+def live_on_a_full_gpu():
     device, failures = emulated_gpu(), []
 
     def first_when_full(call, look):
         before = look()
-        # Or what earlier tests have left could be collected meanwhile, and make room.
-        gc.collect()
         device.release_memory()
         try:
             with mock.patch.object(driver.gpu(), "free_bytes", 0):
@@ -79,7 +91,8 @@ def test_a_full_gpu():
         return call()
 
     assert life(device, first_when_full) == life(device, lambda call, _: call())
-    assert len(failures) >= 4 and all("on device cuda:0" in failure for failure in failures)
+    assert all("on device cuda:0" in failure for failure in failures)
+    return len(failures)
 
 
 @on("pocl")
