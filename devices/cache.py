@@ -77,5 +77,6 @@ class CacheEntry:
             if partial is not None:
                 with suppress(OSError):
                     os.unlink(partial)
-            return None
+            # Windows cannot replace a library that another process has stored and loaded in the meantime.
+            return self.find()
         return path

@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import processor
 from .cache import CacheEntry
@@ -29,9 +29,25 @@ _FLAGS = (
     # How far GCC fetches ahead, in the kernels that ask it to.
     "--param=prefetch-latency=1000", "--param=simultaneous-prefetches=200", "--param=min-insn-to-prefetch-ratio=1",
     "--param=prefetch-min-insn-to-mem-ratio=1",
-    "-fPIC", "-shared", "-pthread", "-w",
+    "-shared", "-w",
 )  # fmt: skip
+_IS_WINDOWS = sys.platform == "win32"
+# c/windows.h says why nothing is linked there.
+_LINKING = ("-nostdlib", "-fno-stack-protector") if _IS_WINDOWS else ("-fPIC", "-pthread", "-lm")
+_SUFFIX = ".dll" if _IS_WINDOWS else ".so"
 _ADVICE = "install gcc or clang, set CC to a C compiler, or install Tercet's 'ziglang' extra"
+
+
+def c_source(*names: str) -> str:
+    return "\n".join((Path(__file__).parent / "c" / name).read_text(encoding="utf-8") for name in names)
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
+    if _IS_WINDOWS:
+        system, c_library = ctypes.CDLL("kernel32"), ctypes.CDLL("ucrtbase")
+        library.tercet_link(system.GetProcAddress, ctypes.c_void_p(system._handle), ctypes.c_void_p(c_library._handle))
+    return library
 
 
 class Compiler(NamedTuple):
@@ -41,28 +57,37 @@ class Compiler(NamedTuple):
     stamp: str
 
     def _entry(self, source: str) -> CacheEntry:
-        return CacheEntry(".so", source, *self.command, *_FLAGS, self.stamp, processor.identity()[1])
+        return CacheEntry(_SUFFIX, source, *self.command, *_FLAGS, *_LINKING, self.stamp, processor.identity()[1])
 
     def load(self, source: str) -> ctypes.CDLL:
+        source = c_source("windows.h") + source if _IS_WINDOWS else source
         entry = self._entry(source)
         cached = entry.find()
         if cached is not None:
             with suppress(OSError):
-                return ctypes.CDLL(str(cached))
+                return _open(cached)
         try:
-            with tempfile.TemporaryDirectory(prefix="tercet-") as folder:
+            # Windows cannot delete a library that is loaded.
+            with tempfile.TemporaryDirectory(prefix="tercet-", ignore_cleanup_errors=True) as folder:
                 built = self._build(source, Path(folder))
                 # Where the cache is read-only or forbids execution, the temporary file serves.
                 with suppress(OSError):
-                    return ctypes.CDLL(str(entry.store(built.read_bytes()) or built))
-                return ctypes.CDLL(str(built))
+                    return _open(entry.store(built.read_bytes()) or built)
+                return _open(built)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise DeviceError(f"{self.name}: {error}") from None
 
     def _build(self, source: str, folder: Path) -> Path:
-        code, library = folder / "kernel.c", folder / "kernel.so"
+        code, library = folder / "kernel.c", folder / f"kernel{_SUFFIX}"
         code.write_text(source, encoding="utf-8")
-        command = [*self.command, *_FLAGS, "-o", str(library), str(code), "-lm"]
+        options: dict[str, Any] = {}
+        if sys.platform == "win32":
+            # MinGW cannot open a path with letters outside the system's code page, which a user's name may have.
+            options = {"cwd": folder, "env": os.environ | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), ".")}
+            # Under pythonw, each build would open a console window.
+            options["creationflags"] = subprocess.CREATE_NO_WINDOW
+        paths = (path.name if _IS_WINDOWS else str(path) for path in (library, code))
+        command = [*self.command, *_FLAGS, "-o", *paths, *_LINKING]
         done = subprocess.run(
             command,
             stdin=subprocess.DEVNULL,
@@ -70,6 +95,7 @@ class Compiler(NamedTuple):
             text=True,
             errors="replace",
             timeout=_TIMEOUT_SECONDS,
+            **options,
         )
         if done.returncode:
             raise DeviceError(
@@ -83,29 +109,39 @@ def _stamp(path: str) -> str:
     return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
 
 
+def _words(command: str) -> list[str]:
+    """On Windows a backslash separates folders, and escapes nothing."""
+    return shlex.split(command.replace("\\", "\\\\") if _IS_WINDOWS else command)
+
+
+def _command(path: str) -> tuple[str, ...]:
+    """LLVM's clang for Windows calls Visual Studio's linker, unless it is told to use the one that it comes with."""
+    path = os.path.abspath(path)
+    has_lld = _IS_WINDOWS and "clang" in Path(path).name.lower() and Path(path).with_name("lld-link.exe").exists()
+    return (path, "-fuse-ld=lld") if has_lld else (path,)
+
+
 def _installed() -> Iterator[Compiler]:
     if chosen := os.environ.get("CC", "").strip():
         try:
-            words = [chosen] if shutil.which(chosen) else shlex.split(chosen)
+            words = [chosen] if shutil.which(chosen) else _words(chosen)
         except ValueError as error:
             raise DeviceError(f"CC={chosen!r} cannot be read as a command: {error}") from None
         if (path := shutil.which(words[0])) is None:
             raise DeviceError(f"CC={chosen!r} names no program that can be found; {_ADVICE}")
         # A wrapper such as ccache is followed by the real compiler.
         stamps = [_stamp(found) for word in words if (found := shutil.which(word))]
-        yield Compiler(chosen, (path, *words[1:]), " ".join(stamps))
+        yield Compiler(chosen, (*_command(path), *words[1:]), " ".join(stamps))
         return
     for name in _USUAL_NAMES:
         if path := shutil.which(name):
-            yield Compiler(name, (path,), _stamp(path))
+            yield Compiler(name, _command(path), _stamp(path))
     if (zig := importlib.util.find_spec("ziglang")) and zig.origin:
         yield Compiler("zig cc", (sys.executable, "-m", "ziglang", "cc"), _stamp(zig.origin))
 
 
 def first_working(source: str) -> tuple[Compiler, ctypes.CDLL]:
     """The first compiler that builds `source`, for this very processor if it can, and the library that it built."""
-    if sys.platform == "win32":
-        raise DeviceError("the cpu back end needs POSIX threads, which Windows lacks; use WSL, or the numpy device")
     native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
     failures: dict[str, str] = {}
     for plain in _installed():

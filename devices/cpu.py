@@ -8,11 +8,10 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from ..kernels.kernel import ENTRY, Kernel, Launch
 from . import processor
-from .compiler import first_working
+from .compiler import c_source, first_working
 from .host import HostDevice
 from .probe import is_exact
 from .protocol import Buffer, Command, DeviceError, DeviceInfo, addresses_and_handles, compile_error
@@ -43,9 +42,8 @@ class NativeCommands(partial[None]):
 class CpuDevice(HostDevice):
     def __init__(self) -> None:
         threads = default_threads()
-        folder = Path(__file__).parent / "c"
-        source = "\n".join((folder / name).read_text(encoding="utf-8") for name in ("pool.c", "survey.c"))
-        self._compiler, self.runtime = first_working(source)
+        self._compiler, self.runtime = first_working(c_source("threads.h", "pool.c", "survey.c"))
+        self.runtime.tercet_prepare()
         self._run_all = self.runtime.tercet_run_all
         self._run_all.restype = None
         self.set_threads(threads)

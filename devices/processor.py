@@ -7,6 +7,7 @@ import os
 import platform
 import subprocess
 import sys
+import sysconfig
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -17,6 +18,14 @@ _IDENTIFYING = ("model name", "cpu family", "model", "flags", "Features", "CPU i
 @cache
 def identity() -> tuple[str, str]:
     """The processor's name, and a text that differs whenever code built for one may not run on another."""
+    if sys.platform == "win32":
+        import winreg
+
+        name, place = platform.machine(), r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+        with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, place) as key:
+            name = winreg.QueryValueEx(key, "ProcessorNameString")[0].strip()
+        # The registry does not list the instruction sets, which a virtual machine may hide, so machines share nothing.
+        return name, f"{sysconfig.get_platform()} {name} {platform.node()}"
     fields: dict[str, str] = {}
     with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
         for line in lines:

@@ -1,15 +1,10 @@
-/* The CPU thread pool.
+/* The CPU thread pool. It follows threads.h.
  *
  * The caller works too, and never waits for a worker that has not woken up. Each thread starts on its own share of
  * the groups, which keeps data in one core's cache from step to step, and then takes from the others' shares.
  * Workers spin briefly and then sleep, so they do not fight another library's threads for the cores.
  */
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
-#include <stdint.h>
-#include <time.h>
 
 #define MAX_THREADS 256
 #define SPIN_NANOSECONDS 100000
@@ -46,14 +41,6 @@ static int team, started;
 static _Atomic int limit = 1, busy, inside, sleepers;
 /* Odd while a command is open to workers. */
 static _Alignas(128) _Atomic uint64_t epoch;
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
-
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * (int64_t)1000000000 + time.tv_nsec;
-}
 
 static void work(int self) {
     for (int turn = 0; turn < team; turn++) {
@@ -73,18 +60,18 @@ static void work(int self) {
 
 static uint64_t await_command(uint64_t seen, int spin) {
     uint64_t found;
-    for (const int64_t deadline = now() + SPIN_NANOSECONDS; spin && now() < deadline;) {
+    for (const int64_t deadline = nanoseconds() + SPIN_NANOSECONDS; spin && nanoseconds() < deadline;) {
         for (int i = 0; i < 16; i++) {
             if ((found = epoch) != seen && found & 1) return found;
             relax();
         }
     }
-    pthread_mutex_lock(&lock);
+    take_lock();
     sleepers++;
     /* Waking for a command that has already closed is still worth it: the next one finds this thread spinning. */
-    while ((found = epoch) <= seen + (seen & 1)) pthread_cond_wait(&wake, &lock);
+    while ((found = epoch) <= seen + (seen & 1)) sleep_until_woken();
     sleepers--;
-    pthread_mutex_unlock(&lock);
+    release_lock();
     return found;
 }
 
@@ -100,28 +87,13 @@ static void *worker(void *argument) {
     return 0;
 }
 
-static void start_workers(int wanted) {
-    /* Signals belong to Python's threads. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    pthread_attr_setstacksize(&attributes, 2 << 20);
-    for (pthread_t thread; started < wanted; started++)
-        if (pthread_create(&thread, &attributes, worker, (void *)(intptr_t)(started + 1))) break;
-    pthread_attr_destroy(&attributes);
-    pthread_sigmask(SIG_SETMASK, &before, 0);
-}
-
 /* PyTorch's OpenMP threads spin for milliseconds after each of its operations and would starve the workers above, so
  * work on its tensors borrows them instead. Nothing links to OpenMP: these point into the runtime that it has loaded.
  */
 typedef void (*parallel_fn)(void (*body)(void *), void *argument, unsigned threads, unsigned flags);
 static parallel_fn openmp_parallel;
 static int (*openmp_thread)(void);
-static _Thread_local int is_borrowing;
+static THREAD_LOCAL int is_borrowing;
 static int was_forked;
 
 static void borrowed_worker(void *unused) {
@@ -133,12 +105,12 @@ static void borrowed_worker(void *unused) {
     set_mode(before);
 }
 
-void tercet_set_openmp(parallel_fn parallel, int (*thread)(void)) {
+EXPORT void tercet_set_openmp(parallel_fn parallel, int (*thread)(void)) {
     openmp_thread = thread;
     openmp_parallel = parallel;
 }
 
-void tercet_borrow(int wanted) { is_borrowing = wanted && openmp_parallel && !was_forked; }
+EXPORT void tercet_borrow(int wanted) { is_borrowing = wanted && openmp_parallel && !was_forked; }
 
 static void run(const command *job) {
     int64_t threads = job->work / WORK_PER_THREAD;
@@ -161,27 +133,27 @@ static void run(const command *job) {
         busy = 0;
         return;
     }
-    if (started < team - 1) start_workers(team - 1);
+    while (started < team - 1 && start_thread(worker, (void *)(intptr_t)(started + 1))) started++;
     epoch++;
     if (sleepers) {
-        pthread_mutex_lock(&lock);
-        pthread_mutex_unlock(&lock);
-        pthread_cond_broadcast(&wake);
+        take_lock();
+        release_lock();
+        wake_sleepers();
     }
     work(0);
     epoch++;
-    for (int spins = 0; inside; spins++) spins < 2000 ? relax() : (void)sched_yield();
+    for (int spins = 0; inside; spins++) spins < 2000 ? relax() : yield_core();
     busy = 0;
 }
 
-void tercet_run_all(const command *commands, int count) {
+EXPORT void tercet_run_all(const command *commands, int count) {
     const fp_mode before = get_mode();
     set_mode(IEEE_MODE);
     for (int i = 0; i < count; i++) run(&commands[i]);
     set_mode(before);
 }
 
-void tercet_set_threads(int threads) { limit = threads; }
+EXPORT void tercet_set_threads(int threads) { limit = threads; }
 
 /* A forked child has none of the workers, and its copies of the locks may be held. */
 static void forget_workers(void) {
@@ -191,8 +163,7 @@ static void forget_workers(void) {
     inside = 0;
     sleepers = 0;
     epoch += epoch & 1;
-    pthread_mutex_init(&lock, 0);
-    pthread_cond_init(&wake, 0);
+    renew_lock();
 }
 
-__attribute__((constructor)) static void on_load(void) { pthread_atfork(0, 0, forget_workers); }
+EXPORT void tercet_prepare(void) { prepare_threads(forget_workers); }

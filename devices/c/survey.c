@@ -3,7 +3,6 @@
  * The struct is the start of NumPy's PyArrayObject, which its binary interface fixes. The caller holds the GIL, and
  * checks these fields on a sample before it relies on them.
  */
-#include <stdint.h>
 
 typedef struct { char *data; int rank; intptr_t *shape, *strides; void *base, *dtype; int flags; } array_fields;
 typedef void *(*get_item_fn)(void *list, intptr_t index);
@@ -17,7 +16,7 @@ enum { UNFIT = -1, NEW_ADDRESSES = 1, NEW_LAYOUTS = 2 };
 /* Says what has changed since the last call, or UNFIT if an item is neither a plain array nor None, or the words do not
  * fit.
  */
-int tercet_survey(void *list, survey *out) {
+EXPORT int tercet_survey(void *list, survey *out) {
     const int64_t before = out->used;
     int64_t used = out->count;
     int news = before ? 0 : NEW_ADDRESSES;

@@ -16,7 +16,11 @@ typedef int flag;
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline, unused))
 #define MATH(name) __builtin_##name
+#ifdef _WIN32
+#define KERNEL __declspec(dllexport) void tercet_kernel(const i64 *table, i64 group)
+#else
 #define KERNEL __attribute__((visibility("default"))) void tercet_kernel(const i64 *table, i64 group)
+#endif
 #define GROUP_ID group
 #define ARRAY(type, n) ((type *)addresses[n])
 /* Several vectors in flight hide the latency of divide and square root. */

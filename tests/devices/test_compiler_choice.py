@@ -117,16 +117,13 @@ except tercet.DeviceError as error:
 
 @pytest.mark.parametrize(
     ("cause", "reason"),
-    [("absent", "install gcc or clang"), ("broken", "stdio.h is missing"), ("windows", "Windows")],
+    [("absent", "install gcc or clang"), ("broken", "stdio.h is missing")],
 )
 def test_without_a_compiler_numpy_arrays_train_with_one_warning(install, tmp_path, cause, reason):
     prepare = "sys.modules.update(cupy=None, pyopencl=None, ziglang=None)"
     if cause == "broken":
         install("cc", BROKEN)
-    if cause == "windows":
-        prepare += "; import importlib.metadata; sys.platform = 'win32'"
-    path = {} if cause == "windows" else {"PATH": tmp_path}
-    devices, warning, error = run_python(FALLBACK.format(prepare=prepare), **path).splitlines()
+    devices, warning, error = run_python(FALLBACK.format(prepare=prepare), PATH=tmp_path).splitlines()
     assert devices == "numpy numpy 1"
     assert warning.startswith("RuntimeWarning: Tercet falls back to its slower numpy device")
     assert error.startswith("device 'cpu' is not usable")
