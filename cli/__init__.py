@@ -24,8 +24,8 @@ from . import average, conformance, convert, demo, devices, evaluate, inspect, r
 
 _COMMANDS = (devices, demo, train, evaluate, conformance, inspect, convert, average)
 _USER_ERRORS = (DeviceError, FloatingPointError, MemoryError, OSError, RankError, ValueError)
-# What a shell reports for SIGINT and SIGPIPE.
-_INTERRUPTED, _PIPE_CLOSED = 130, 141
+# What a shell reports for SIGPIPE.
+_PIPE_CLOSED = 141
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -74,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
         end_job(interrupt, partial(print, _line_for(interrupt, None), file=sys.stderr))
-        return _INTERRUPTED
+        return aborts.status_for(interrupt)
     except BrokenPipeError:
         _drop_unwritable_output()
         return _PIPE_CLOSED
@@ -86,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _line_for(error: BaseException, rank: int | None) -> str | None:
     if isinstance(error, KeyboardInterrupt):
-        return "tercet: interrupted"
+        return "tercet: terminated" if isinstance(error, aborts.Terminated) else "tercet: interrupted"
     where = f" on rank {rank}" if rank else ""
     return f"tercet: error{where}: {error}" if isinstance(error, _USER_ERRORS) else None
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..formats import atomic, files
 from ..formats.calls import save
+from ..formats.sharing import when_free
 from ..train.session import TrainingSession
 
 
@@ -20,12 +21,13 @@ class _Abandoned(Exception):
 class Output:
     """An archive is its own checkpoint. A format that holds only weights has one beside it until the run ends."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, keeps_checkpoint: bool = False) -> None:
+        self.path, self._keeps_checkpoint = path, keeps_checkpoint
         self._format: Any = files.format_by_suffix(path)
         self.checkpoint = path if self._format in (None, "safetensors") else f"{path}.resume.safetensors"
 
     def check_writable(self, data: str) -> None:
+        files.check_is_no_index(self.path)
         for path in (self.path, self.checkpoint):
             if not path or atomic.is_special(path):
                 raise ValueError(f"OUT: got {path!r}, expected the path of a file, not a folder, a pipe or a device")
@@ -52,9 +54,10 @@ class Output:
         save(file, session.model, metadata=kept, format=self._format)
 
     def finish(self, session: TrainingSession, metadata: Mapping[str, Any]) -> None:
-        if self.checkpoint == self.path:
-            session.save(self.path, metadata)
-        elif session.rank == 0:
+        if self.checkpoint == self.path or self._keeps_checkpoint:
+            session.save(self.checkpoint, metadata)
+        if self.checkpoint != self.path and session.rank == 0:
             self._save_weights(self.path, session, metadata)
-            with suppress(FileNotFoundError):
-                os.unlink(self.checkpoint)
+            if not self._keeps_checkpoint:
+                with suppress(FileNotFoundError):
+                    when_free(os.unlink, self.checkpoint)

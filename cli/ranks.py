@@ -12,10 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from ..matrix.matrix import Matrix
 from ..train.mpi import Communicator, launched_ranks
-from ..train.session import TrainingSession
-from ..train.state import State
 
 #: A rank's number on its machine, from the launchers of MPICH and Intel MPI, Open MPI, MVAPICH and Slurm.
 _LOCAL_RANKS = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
@@ -66,28 +63,3 @@ def downloading_once(communicator: Communicator | None, data: str) -> Iterator[N
     yield
     if is_named and not communicator.rank:
         communicator._ranks.meet("reading the data")
-
-
-class CtrlC:
-    """A callback that turns Ctrl-C into a stop. It reaches each rank at another moment, but all stop after one step."""
-
-    def __init__(self, communicator: Communicator) -> None:
-        self._ranks, self._is_pressed = communicator._ranks, False
-
-    def __enter__(self) -> CtrlC:
-        self._handler = signal.signal(signal.SIGINT, self._note)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        signal.signal(signal.SIGINT, self._handler)
-
-    def _note(self, *_: object) -> None:
-        self._is_pressed = True
-
-    def __call__(self, session: TrainingSession, state: State, loss: Matrix | None, step: int) -> None:
-        if self._is_pressed:
-            session.stop()
-
-    def was_pressed(self) -> bool:
-        """On any rank. A run of one batch has no step boundary to stop at."""
-        return any(row[0] for row in self._ranks.meet("the end of an epoch", self._is_pressed))

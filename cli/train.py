@@ -1,7 +1,7 @@
 """Train a classifier, from fresh weights or those in IN, and save it as OUT.
 
-Ctrl-C saves a checkpoint, as does the end of each epoch. --resume continues from it with the same options, and ends
-with the same bits as a run that never stopped. Under `mpiexec -n N` the ranks share each batch.
+Ctrl-C and SIGTERM save a checkpoint, as does the end of each epoch. --resume continues from it with the same options,
+and ends with the same bits as a run that never stopped. Under `mpiexec -n N` the ranks share each batch.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ import os
 import sys
 import zlib
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -23,6 +22,7 @@ from ..train import ProgressBar, recipes
 from ..train.batches import Batches, Examples
 from ..train.checksum import checksum
 from ..train.epochs import Score, evaluate, finish_epoch
+from ..train.mpi import Communicator
 from ..train.session import TrainingSession
 from ..train.state import State
 from . import ranks
@@ -31,6 +31,7 @@ from .models import Weights, prepare, report
 from .outputs import Output
 from .reproducible import device_for
 from .settings import Settings
+from .signals import StopSignals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,15 +47,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="for the weights, the shuffle and dropout (default: 0)")
     add("--splits", type=int, metavar="N", help="deal the batches among N clients (default: $N_SPLITS, or 1)")
     add("--split", type=int, metavar="K", help="train as client K, from 0 (default: $SPLIT)")
-    add("--resume", action="store_true", help="continue the run that was writing OUT")
+    resuming = parser.add_mutually_exclusive_group().add_argument
+    resuming("--resume", action="store_true", help="continue the run that was writing OUT")
+    resuming("--auto-resume", action="store_true", help="the same if OUT has a checkpoint, and else start the run")
     ranks.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     communicator = ranks.join(arguments.gpu_aware_mpi)
+    signals = StopSignals(communicator)
+    with signals.sigterm_as_ctrl_c():
+        return _run(arguments, communicator, signals)
+
+
+def _run(arguments: argparse.Namespace, communicator: Communicator | None, signals: StopSignals) -> int:
     start, out = (None, arguments.first) if arguments.second is None else (arguments.first, arguments.second)
-    output, chosen = None if out is None else Output(out), options.given(arguments)
-    checkpoint = _checkpoint_to_resume(start, output) if arguments.resume else None
+    output, chosen = None if out is None else Output(out, arguments.auto_resume), options.given(arguments)
+    is_resumed = _has_begun(start, output) if arguments.auto_resume else arguments.resume
+    checkpoint = _checkpoint_to_resume(start, output, arguments.auto_resume) if is_resumed else None
     if checkpoint is None:
         # Another share than in IN's training would put examples that it has seen into the test set.
         settings = options.fresh(({} if start is None else options.of_data(Weights.of(start).metadata, start)) | chosen)
@@ -81,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
     if communicator is not None:
         # Paths may differ between machines.
         facts = {name: repr(value) for name, value in record.items() if name not in ("data", "model", "start")}
-        facts |= {"--resume": str(arguments.resume), "the test data's checksum": _checksum(task.test)}
+        facts |= {"--resume": str(is_resumed), "the test data's checksum": _checksum(task.test)}
         communicator._ranks.agree("starting", facts)
 
     sample = task.train.x.shape[1:]
@@ -119,8 +129,8 @@ def run(arguments: argparse.Namespace) -> int:
             report(f"Warning: the bits are reproducible only with {communicator.size} ranks and this MPI library")
         if checkpoint is not None:
             report(f"Resuming {checkpoint.path!r} after {_position(session.step, len(batches))}")
-        with nullcontext() if communicator is None else ranks.CtrlC(communicator) as ctrl_c:
-            score, seconds = _train(session, batches, task.test, settings, output, metadata, ctrl_c)
+        with signals.training():
+            score, seconds = _train(session, batches, task.test, settings, output, metadata, signals)
     if session.rank == 0:
         result, line = {**score._asdict(), "epoch_seconds": seconds}, str(score)
         if settings.reproducible:
@@ -130,18 +140,30 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _checkpoint_to_resume(start: str | None, output: Output | None) -> Weights:
+def _has_begun(start: str | None, output: Output | None) -> bool:
+    if output is None:
+        raise ValueError("--auto-resume: got no OUT, expected the file that the run writes")
+    if start is not None and os.path.realpath(start) == os.path.realpath(output.checkpoint):
+        raise ValueError(
+            f"--auto-resume: got {start!r} as both IN and OUT, so a first start cannot be told from a restart; "
+            f"expected two files"
+        )
+    return os.path.exists(output.checkpoint)
+
+
+def _checkpoint_to_resume(start: str | None, output: Output | None, is_automatic: bool) -> Weights:
     """OUT's own, or else IN, so that a run can also go on under a new name."""
     if output is None:
         raise ValueError("--resume: got no OUT, expected the file that the interrupted run was writing")
     path = output.checkpoint if start is None or os.path.exists(output.checkpoint) else start
     if not os.path.exists(path):
-        raise ValueError(f"--resume: found no checkpoint at {path!r}; leave it out to start a new run")
+        raise ValueError(f"--resume: found no checkpoint at {path!r}; use --auto-resume to start the run in that case")
     checkpoint = Weights.of(path)
     if not checkpoint.has_network or not isinstance(record := checkpoint.metadata.get("run"), dict):
+        flag = "--auto-resume" if is_automatic else "--resume"
         raise ValueError(
-            f"--resume: {path!r} is no checkpoint of `tercet train`; to start from its weights, give it as IN "
-            f"and leave out --resume"
+            f"{flag}: {path!r} is no checkpoint of `tercet train`; to start from its weights, give it as IN "
+            f"and leave out {flag}"
         )
     if start is not None and os.path.realpath(start) not in (os.path.realpath(path), record.get("start")):
         raise ValueError(f"IN: got {start!r}, but the run in {path!r} did not start from it; leave it out")
@@ -176,7 +198,7 @@ def _train(
     settings: Settings,
     output: Output | None,
     metadata: Mapping[str, Any],
-    ctrl_c: ranks.CtrlC | None,
+    signals: StopSignals,
 ) -> tuple[Score, list[float]]:
     seconds: list[float] = []
     last, saved = settings.epochs * len(batches), session.step
@@ -186,9 +208,9 @@ def _train(
             name = f"{prefix}epoch {session.step // len(batches) + 1}/{settings.epochs}"
             if has_trained := session.step < last:
                 bars = _progress(name, session.step, len(batches))
-                seconds.append(finish_epoch(session, batches, bars if ctrl_c is None else [*bars, ctrl_c]))
+                seconds.append(finish_epoch(session, batches, [*bars, signals]))
                 if session.state is State.STOPPED:
-                    raise KeyboardInterrupt
+                    signals.check()
             score = evaluate(session.model, session.loss, test, session.optimizer.communicator)
             if not math.isfinite(score.loss):
                 raise FloatingPointError(f"the test loss is {score.loss} after step {session.step}; try a lower --lr")
@@ -202,8 +224,8 @@ def _train(
                 report(f"{name}: {seconds[-1]:.2f} s, {score}")
             if session.step == last:
                 return score, seconds
-            if ctrl_c is not None and ctrl_c.was_pressed():
-                raise KeyboardInterrupt
+            # A run of one batch has no step boundary to stop at.
+            signals.check()
     except KeyboardInterrupt:
         if output is None or session.step == 0:
             report("Nothing is saved" + (", because no OUT was given" if output is None else ""))

@@ -1,8 +1,15 @@
-"""Ctrl-C that waits until the work in hand is whole."""
+"""Signal handlers that wait until the work in hand is whole.
+
+Python runs a handler between any two lines, and a handler may raise: Ctrl-C's does, and so does one that calls
+`sys.exit` on SIGTERM. Blocking the signals would not help, since any other thread can receive them for the process.
+"""
 
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
+from functools import partial
+from itertools import compress
 from typing import Any, ClassVar
 
 try:
@@ -11,44 +18,108 @@ try:
 except ImportError:
     import signal
 
-#: How many presses it takes to interrupt at once: the data source, a callback, and anything else.
+#: How many presses of Ctrl-C it takes to interrupt at once: the data source, a callback, and anything else.
+#: Other signals wait only with NEVER, so that a user's code can still be timed out by an alarm.
 AT_ONCE, WHEN_REPEATED, NEVER = 1, 2, 1 << 62
+
+_SIGNALS = sorted(signal.valid_signals())
 
 
 class Interrupts:
-    """Ctrl-C takes effect at the end of the block. A long one, such as a run, can lower its `patience` in places."""
+    """Handlers run at the end of the block. A long one, such as a run, can lower its `patience` in places."""
 
-    #: The one whose handler is set.
+    #: The blocks that have taken the handlers' places, the innermost last.
     _active: ClassVar[list[Interrupts]] = []
+    #: The handlers of all signals at the last look, and the numbers of those that are Python functions.
+    _last_look: ClassVar[tuple[list[Any], list[int]]] = [], []
 
     def __init__(self) -> None:
         self.patience = NEVER
-        self.caught: list[Any] = []
-        self._handler: Any = None
+        #: The call of its handler, for each signal that waits.
+        self.caught: dict[int, Callable[[], object]] = {}
+        self._presses = 0
+        self._covered: set[int] = set()
+        self._is_open = False
 
     def __enter__(self) -> Interrupts:
-        if threading.current_thread() is not threading.main_thread():
-            return self
-        # Setting a handler takes longer than a small step, so one that will wait anyway is left in place.
-        if not (self._active and self._active[-1].patience == NEVER) and callable(signal.getsignal(signal.SIGINT)):
-            self._handler = signal.signal(signal.SIGINT, self._catch)
-            self._active.append(self)
+        # Setting handlers takes longer than a small step, so ones that will wait anyway are left in place.
+        if threading.current_thread() is threading.main_thread() and not (
+            self._active and self._active[-1].patience == NEVER
+        ):
+            try:
+                self._is_open = True
+                self._active.append(self)
+                self.cover_handlers()
+            except BaseException:
+                # A handler that was not covered yet has raised.
+                self.__exit__(None)
+                raise
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        if self._handler is not None:
-            self._active.pop()
-            signal.signal(signal.SIGINT, self._handler)
-            if kind is not KeyboardInterrupt:
-                self.deliver()
+    def cover_handlers(self) -> None:
+        """Stand in for each Python handler. A long block calls this again, since a user's code may set new ones."""
+        if not self._is_open:
+            return
+        found = list(map(signal.getsignal, _SIGNALS))
+        seen, numbers = Interrupts._last_look
+        if found != seen:
+            Interrupts._last_look = _, numbers = found, list(compress(_SIGNALS, map(callable, found)))
+        for number in numbers:
+            if not self._is_stand_in(handler := signal.getsignal(number)):
+                self._covered.add(number)
+                signal.signal(number, partial(_catch, self, handler))
 
-    def _catch(self, *arguments: Any) -> None:
-        self.caught.append(arguments)
-        if len(self.caught) >= self.patience:
+    def _is_stand_in(self, handler: Any) -> bool:
+        return type(handler) is partial and handler.func is _catch and handler.args[0] is self
+
+    def __exit__(self, kind: Any, *_: object) -> None:
+        if not self._is_open:
+            return
+        self.patience = NEVER
+        if self in self._active:
+            self._active.remove(self)
+        if kind is not None and issubclass(kind, KeyboardInterrupt):
+            self.caught.pop(signal.SIGINT, None)
+        try:
+            self._restore_handlers()
+        finally:
+            self._is_open = False
             self.deliver()
 
+    def _restore_handlers(self) -> None:
+        try:
+            for number in self._covered:
+                # A handler that was set inside the block stays.
+                if self._is_stand_in(handler := signal.getsignal(number)):
+                    signal.signal(number, handler.args[1])
+        except BaseException:
+            # A handler that was already back has raised.
+            self._restore_handlers()
+            raise
+
+    @classmethod
+    def stop_waiting(cls) -> None:
+        """For a wait that may never end: let all signals but Ctrl-C through, so that an alarm can still end it."""
+        if cls._active and threading.current_thread() is threading.main_thread():
+            caught = cls._active[-1].caught
+            for number in caught.keys() - {signal.SIGINT}:
+                caught.pop(number)()
+
     def deliver(self) -> None:
+        """Run the handler of each signal that waits, once, even if another raises."""
         if self.caught:
-            arguments = self.caught[0]
-            self.caught.clear()
-            self._handler(*arguments)
+            self._presses = 0
+            try:
+                self.caught.pop(next(iter(self.caught)))()
+            finally:
+                self.deliver()
+
+
+def _catch(block: Interrupts, handler: Callable[[int, Any], object], number: int, frame: Any) -> None:
+    if not block._is_open or (number != signal.SIGINT and block.patience != NEVER):
+        handler(number, frame)
+        return
+    block.caught[number] = partial(handler, number, frame)
+    block._presses += number == signal.SIGINT
+    if block._presses >= block.patience:
+        block.deliver()

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 from ..devices.checks import check_count, check_flag
 from ..devices.foreign import view_of
+from ..devices.interrupts import Interrupts
 from ..devices.protocol import Device
 from ..devices.registry import get_device
 from ..kernels.dtypes import FLOATS, as_dtype
@@ -135,8 +136,9 @@ class Layer(HasOptions):
             listed = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in problems.items() if names)
             raise ValueError(f"state_dict does not fit the {type(self).__name__}; {listed}")
         converted = {name: Matrix(state_dict[name], array.dtype, array.device) for name, array in own.items()}
-        for name, array in own.items():
-            array[...] = converted[name]
+        with Interrupts():
+            for name, array in own.items():
+                array[...] = converted[name]
 
     def train(self: Self, mode: bool = True) -> Self:
         """Switch Dropout and BatchNorm to training, which is how layers start."""

@@ -193,7 +193,7 @@ class Plan:
             result = self._guard.decide(commands[: self._norm_launches], now.limits, now.grad_scale)
             commands, in_doubt = commands[self._norm_launches :], result if now.limits.skip_nonfinite else None
         if len(commands) == 1 and type(command := commands[0]) is NativeCommands:
-            # Python looks for Ctrl-C after a call, so nothing can come between these lines.
+            # Python runs signal handlers only after a call, so nothing can come between these lines.
             self.taken, self.in_doubt = self.taken + 1, in_doubt
             command()
             return result

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..devices.checks import check_count, check_number
+from ..devices.interrupts import Interrupts
 from .optimizer import Optimizer
 from .result import StepResult
 from .tracked import mismatched_names
@@ -47,23 +48,27 @@ class LossScaler:
     def _settle(self) -> float:
         if self._unsettled:
             is_skipped = any(result.skipped for result in self._unsettled.values())
-            self._unsettled = {}
-            self._good_steps = 0 if is_skipped else self._good_steps + 1
+            scale, good_steps = self._scale, self._good_steps + 1
             if is_skipped:
-                self._scale = max(self._scale * self._backoff_factor, _LEAST)
-            elif self._good_steps >= self._growth_interval:
-                self._scale, self._good_steps = min(self._scale * self._growth_factor, _MOST), 0
+                scale, good_steps = max(scale * self._backoff_factor, _LEAST), 0
+            elif good_steps >= self._growth_interval:
+                scale, good_steps = min(scale * self._growth_factor, _MOST), 0
+            # In one statement with no call, so that no signal's handler can come in between.
+            self._scale, self._good_steps, self._unsettled = scale, good_steps, {}
         return self._scale
 
     def step(self, optimizer: Optimizer, grads: Any = None, *, samples: int | None = None) -> StepResult:
         """Step with the gradients divided by what `scale` last gave, and skip on overflow whatever the setting."""
         if id(optimizer) in self._unsettled:
             self._settle()
-        before, optimizer.skip_nonfinite = optimizer.skip_nonfinite, True
-        try:
-            result = self._unsettled[id(optimizer)] = optimizer.step(grads, grad_scale=self._in_use, samples=samples)
-        finally:
-            optimizer.skip_nonfinite = before
+        # The scaler has to hear of every step that is taken.
+        with Interrupts():
+            before, optimizer.skip_nonfinite = optimizer.skip_nonfinite, True
+            try:
+                result = optimizer.step(grads, grad_scale=self._in_use, samples=samples)
+            finally:
+                optimizer.skip_nonfinite = before
+            self._unsettled[id(optimizer)] = result
         return result
 
     def state_dict(self) -> dict[str, Any]:

@@ -36,8 +36,18 @@ def show(error: BaseException, rank: int | None) -> None:
     usual_hook(type(error), error, error.__traceback__)
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, in a command that treats it as Ctrl-C."""
+
+
 def status_for(error: BaseException) -> int:
-    return 130 if isinstance(error, KeyboardInterrupt) else 1
+    """As a shell reports it: 128 and the number of the signal, if one was the cause."""
+    return 143 if isinstance(error, Terminated) else 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
+def interrupt_for(status: float) -> KeyboardInterrupt | None:
+    """The interrupt with this exit status, which is how ranks tell each other of one."""
+    return next((error for error in (Terminated(), KeyboardInterrupt()) if status_for(error) == status), None)
 
 
 def abort(mpi: Any, say: Callable[[], object], status: int) -> NoReturn:

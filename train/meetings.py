@@ -14,8 +14,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
+from ..devices.interrupts import Interrupts
 from . import aborts
 
 _NOTE = struct.Struct("24s5d")
@@ -95,15 +96,15 @@ class Meetings:
         if rank is None:
             return None
         text = self._text_of(rank, own[:_MESSAGE_BYTES])
-        return KeyboardInterrupt() if rows[rank][1] else RankError(f"rank {rank} failed with {text}")
+        return aborts.interrupt_for(rows[rank][1]) or RankError(f"rank {rank} failed with {text}")
 
     def meet(self, purpose: str, *numbers: float) -> Sequence[Sequence[float]]:
         self._post(purpose.encode(), numbers)
         try:
-            wait(self._is_answered)
-        except BaseException:
-            self._leave_in_haste()
-            raise
+            while not wait(self._is_answered, _PATIENCE_SECONDS):
+                Interrupts.stop_waiting()
+        except BaseException as error:
+            self._leave_in_haste(max(aborts.status_for(error), 130))
         rows = self._rows()
         own = rows[self.rank][0]
         for rank, row in enumerate(rows):
@@ -118,9 +119,9 @@ class Meetings:
                 )
         return [row[1:] for row in rows]
 
-    def _leave_in_haste(self) -> None:
+    def _leave_in_haste(self, status: int) -> NoReturn:
         """A signal's handler has raised during a wait. The others will go on to send data that nobody receives."""
-        aborts.abort(self._mpi, lambda: print(f"tercet: rank {self.rank} was interrupted", file=sys.stderr), 130)
+        aborts.abort(self._mpi, lambda: print(f"tercet: rank {self.rank} was interrupted", file=sys.stderr), status)
 
     def agree(self, purpose: str, facts: Mapping[str, str]) -> None:
         import json
@@ -143,7 +144,7 @@ class Meetings:
         """Make the others' next meeting raise. If they do not come to one in time, the job is aborted."""
         if self._is_known_to_all(error):
             return
-        self._post(_FAILED, [isinstance(error, KeyboardInterrupt)])
+        self._post(_FAILED, [aborts.status_for(error)])
         if not wait(self._is_answered, seconds or _PATIENCE_SECONDS):
             aborts.abort(self._mpi, lambda: aborts.show(error, self.rank), aborts.status_for(error))
         self._failure_among(self._rows(), summary(error))

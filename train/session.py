@@ -155,13 +155,18 @@ class TrainingSession:
         if self._is_running and self._runner is threading.current_thread():
             raise RuntimeError("a callback cannot wait for its own run; call stop() instead")
         try:
-            self._idle.wait()
-        except KeyboardInterrupt:
+            self._wait_until_idle()
+        except (KeyboardInterrupt, SystemExit):
             self.stop()
-            self._idle.wait()
+            self._wait_until_idle()
             raise
         self._raise_failure()
         return self.state
+
+    def _wait_until_idle(self) -> None:
+        # On Windows, Ctrl-C cannot end a wait, and is seen only between two.
+        while not self._idle.wait(0.1):
+            pass
 
     def _raise_failure(self) -> None:
         if (thread := self._background) is not None:
@@ -260,6 +265,7 @@ class TrainingSession:
             x, y = feed.take()
             # On a GPU the loss is read only now, so that its step ran during the fetch and the callbacks.
             self._check_loss()
+            interrupts.cover_handlers()
             self._take_step(x, y)
             if not is_late:
                 self._check_loss()

@@ -8,6 +8,7 @@ import pytest
 
 import tercet
 from tercet import cli
+from tercet.train.step import TrainingStep
 from tests.cli.training import DATA, STEPS, bits, write_data
 
 RUN = f"{DATA} --optimizer adam --lr 0.01 --seed 3 --epochs 3"
@@ -54,7 +55,7 @@ def test_a_finished_run_can_be_extended_under_a_new_name_and_with_moved_data(com
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGKILL", -9)])
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("SIGKILL", -9)])
 @pytest.mark.usefixtures("ctrl_c")
 def test_a_process_that_gets_a_signal_can_be_resumed(command, name, status):
     words = [sys.executable, "-m", "tercet", *f"train out.safetensors {RUN} --epochs 1000000".split()]
@@ -70,6 +71,78 @@ def test_a_process_that_gets_a_signal_can_be_resumed(command, name, status):
     command(f"train out.safetensors --resume --epochs {epochs}")
     command(f"train whole.safetensors {RUN} --epochs {epochs}")
     assert bits("out.safetensors") == bits("whole.safetensors")
+
+
+@pytest.fixture
+def terminate(command, monkeypatch):
+    """Runs a command, and sends SIGTERM during one of its steps and again during the save that follows."""
+
+    def run(line, step):
+        steps = []
+
+        def signalling(method, is_step):
+            def call(*arguments):
+                steps.append(is_step)
+                # Without a handler the signal would end the test run.
+                assert callable(signal.getsignal(signal.SIGTERM))
+                if sum(steps) == step:
+                    signal.raise_signal(signal.SIGTERM)
+                return method(*arguments)
+
+            return call
+
+        with monkeypatch.context() as patch:
+            patch.setattr(TrainingStep, "__call__", signalling(TrainingStep.__call__, True))
+            patch.setattr(tercet.TrainingSession, "save", signalling(tercet.TrainingSession.save, False))
+            assert command.status(line) == 143
+        assert "Saved" in command.log and command.log.endswith("tercet: terminated\n") and not command.out
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+    return run
+
+
+@pytest.mark.parametrize("out", ["out.safetensors", "out.npz"])
+def test_one_command_line_serves_a_first_start_and_every_restart(command, terminate, out):
+    command(f"train in.npz {RUN} --epochs 1")
+    whole = command(f"train in.npz whole.npz {RUN}")
+    line = f"train in.npz {out} {RUN} --auto-resume"
+    terminate(line, 4)
+    assert "Resuming" not in command.log
+    terminate(line, STEPS)
+    assert "after 0 epoch(s) and 4 batch(es)" in command.log and "after 1 epoch(s) and 4 batch(es)" in command.log
+    for epochs in (2, 0):
+        result = command(line)
+        assert (result["loss"], len(result["epoch_seconds"])) == (whole["loss"], epochs)
+        assert bits(out) == bits("whole.npz")
+
+
+def test_a_sigterm_whose_exception_is_lost_still_stops_the_run(command, monkeypatch):
+    def lose(*arguments):
+        with pytest.raises(KeyboardInterrupt):
+            signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
+        return evaluate(*arguments)
+
+    evaluate = cli.train.evaluate
+    monkeypatch.setattr(cli.train, "evaluate", lose)
+    assert command.status(f"train out.safetensors {RUN}") == 143
+    assert tercet.TrainingSession.open("out.safetensors").step == STEPS
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        ("", "--auto-resume: got no OUT"),
+        ("out.safetensors out.safetensors", "as both IN and OUT"),
+        ("plain.safetensors", "--auto-resume: 'plain.safetensors' is no checkpoint"),
+        ("out.safetensors --lr 0.02", "--lr: got 0.02, but the run in 'out.safetensors' has 0.01"),
+    ],
+)
+def test_an_automatic_resume_never_overwrites_another_run(command, words, reason):
+    command(f"train out.safetensors {RUN}")
+    tercet.save("plain.safetensors", tercet.read_weights("out.safetensors"))
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert reason in command.error(f"train {DATA} {words} --auto-resume")
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
 @pytest.mark.parametrize(

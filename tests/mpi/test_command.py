@@ -91,13 +91,15 @@ def test_a_split_trained_by_ranks_is_what_one_process_trains(capsys):
         np.testing.assert_allclose(weights[name], array, rtol=1e-5, atol=1e-6, equal_nan=False)
 
 
-@pytest.mark.parametrize(("name", "step"), [("SIGINT", STEPS + 4), ("SIGKILL", STEPS)])
+@pytest.mark.parametrize(("name", "step"), [("SIGINT", STEPS + 4), ("SIGTERM", STEPS + 4), ("SIGKILL", STEPS)])
 def test_a_run_resumes_to_the_same_bits_after_a_signal_to_one_rank(unstopped, name, step):
     before = DURING.format(STEPS + 4, f"os.kill(os.getpid(), signal.{name})")
     job = train(2, f"out.safetensors {RUN}", before=before)
     assert job.returncode != 0 and "Traceback" not in job.stderr
     if name == "SIGINT":
         assert job.returncode == 130 and job.stderr.count("Saved") == job.stderr.count("interrupted") == 1
+    if name == "SIGTERM":
+        assert job.returncode == 143 and job.stderr.count("Saved") == job.stderr.count("terminated") == 1
     assert tercet.TrainingSession.open("out.safetensors").step == step
     job = train(2, "out.safetensors --resume")
     assert job.returncode == 0 and job.stderr.count("Resuming") == 1
@@ -110,18 +112,19 @@ def test_ctrl_c_stops_epochs_of_a_single_batch():
     assert job.returncode == 130 and tercet.TrainingSession.open("out.safetensors").step == 2
 
 
-def test_ctrl_c_to_the_launcher_saves():
+@pytest.mark.parametrize(("name", "word"), [("SIGINT", "interrupted"), ("SIGTERM", "terminated")])
+def test_a_signal_to_the_launcher_saves(name, word):
     if "HYDRA" not in subprocess.run([mpiexec(), "--version"], capture_output=True, text=True).stdout:
         pytest.skip("only MPICH's launcher passes Ctrl-C on")
     job = start(*[f"out.safetensors {DATA} --epochs 1000000 --shard-state"] * 2)
     for line in job.stderr:
         if line.startswith("epoch"):
             break
-    job.send_signal(signal.SIGINT)
+    job.send_signal(getattr(signal, name))
     errors = wait_for(job).stderr
     epochs, batches = divmod(tercet.TrainingSession.open("out.safetensors").step, STEPS)
     assert errors.count(f"Saved 'out.safetensors' after {epochs} epoch(s) and {batches} batch(es)") == 1
-    assert errors.count("tercet: interrupted") == 1 and "Traceback" not in errors
+    assert errors.count(f"tercet: {word}") == 1 and "Traceback" not in errors
 
 
 @pytest.mark.parametrize(

@@ -141,6 +141,14 @@ def test_ctrl_c_ends_a_job_in_which_one_rank_still_works():
     assert errors.startswith("On rank 0:") and errors.count("Traceback") == 1
 
 
+def test_an_alarm_ends_a_wait_for_a_rank_that_hangs():
+    script = """
+    signal.signal(signal.SIGALRM, lambda *_: fail(0))
+    new().run(feed(hook=lambda: time.sleep(1000) if world.rank else signal.setitimer(signal.ITIMER_REAL, 0.2)))
+    """
+    assert "tercet: rank 0 was interrupted" in errors_of(script, patience=IMPATIENT)
+
+
 def test_a_rank_may_work_alone_for_long_at_the_end():
     script = "new().run(feed()); world.rank or (time.sleep(1), print('done'))"
     job = run_ranks(2, START, IMPATIENT, SETUP, script)

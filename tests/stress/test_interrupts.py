@@ -1,4 +1,4 @@
-"""A real SIGINT, at any moment, leaves a step or a load whole or not taken."""
+"""A real signal whose handler raises, at any moment, leaves a step or a load whole or not taken."""
 
 import sys
 
@@ -28,7 +28,7 @@ def bits(params, optimizer):
 
 def press(*_):
     presses.append(1)
-    signal.raise_signal(signal.SIGINT)
+    signal.raise_signal(signal.SIGINT if trial % 2 else signal.SIGTERM)
 
 def interrupt(work, within):
     presses.clear()
@@ -36,7 +36,7 @@ def interrupt(work, within):
         signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, within))
         while not presses:
             work()
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):
         return 1
     return 0
 
@@ -45,8 +45,9 @@ def step():
 
 # Python drops an exception that arrives in a finalizer.
 sys.unraisablehook = lambda _: None
-signal.signal(signal.SIGINT, signal.default_int_handler)
-signal.signal(signal.SIGALRM, press)
+handlers = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: lambda *_: sys.exit(143), signal.SIGALRM: press}
+for number, handler in handlers.items():
+    signal.signal(number, handler)
 random.seed(0)
 (params, optimizer), (twins, twin), presses, attempts, caught = build(), build(), [], itertools.count(1), 0
 step()
@@ -66,7 +67,7 @@ states = itertools.cycle((early, late))
 for trial in range(trials // 4):
     interrupt(lambda: optimizer.load_state_dict(next(states)), 0.002)
     assert bits([], optimizer) in whole, trial
-assert caught > trials // 2 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+assert caught > trials // 2 and all(signal.getsignal(number) is handler for number, handler in handlers.items())
 """
 GUARDED = {"max_grad_norm": 1.0, "skip_nonfinite": True}
 CASES = {
@@ -78,7 +79,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_ctrl_c(case):
+def test_ctrl_c_and_sigterm(case):
     places, options = CASES[case]
     places = [(str(open_backend(name)), dtype) for name, dtype in places]
     run_python(f"places, options, trials = {places, options, 2000 if IS_FULL else 120}", SCRIPT)
