@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import os
+import re
 import struct
 import sys
 import threading
@@ -14,9 +15,10 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import pyopencl as cl
@@ -42,10 +44,28 @@ _by_queue: weakref.WeakValueDictionary[int, OpenCLDevice] = weakref.WeakValueDic
 _recent: deque[OpenCLDevice] = deque(maxlen=8)
 _opening = threading.Lock()
 
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
 
+
+def _uses_driver(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Refuses a call that would hang after a fork, and turns PyOpenCL's errors into those of every other device."""
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        _fork.check()
+        try:
+            return function(*arguments, **options)
+        except cl.Error as error:
+            # A driver may put off an allocation until the memory is used.
+            kind = MemoryError if isinstance(error, cl.MemoryError) else DeviceError
+            raise kind(f"the OpenCL driver failed: {str(error).strip().splitlines()[0]}") from None
+
+    return call
+
+
+@_uses_driver
 def _hardware() -> list[Any]:
     """GPUs first, and among equals those that can be exact."""
-    _fork.check()
     found = []
     try:
         platforms = cl.get_platforms()
@@ -56,11 +76,20 @@ def _hardware() -> list[Any]:
             found += [device for device in platform.get_devices() if device.available and device.compiler_available]
         except cl.Error:
             continue
-    return sorted(found, key=lambda d: (not _is_gpu(d), d.single_fp_config & _EXACT_FLAGS != _EXACT_FLAGS))
+    return sorted(found, key=lambda d: (not _is_gpu(d), not _may_be_exact(d)))
 
 
 def _is_gpu(hardware: Any) -> bool:
     return bool(hardware.type & cl.device_type.GPU)
+
+
+def _may_be_exact(hardware: Any) -> bool:
+    """Whether it keeps subnormals, and rounds divide and square root correctly. The probe has the last word."""
+    flags = hardware.single_fp_config
+    # Intel's runtime for processors does not claim the rounding, but uses their own instructions, which have it.
+    if hardware.type & cl.device_type.CPU and hardware.platform.name.startswith("Intel"):
+        flags |= cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    return bool(flags & _EXACT_FLAGS == _EXACT_FLAGS)
 
 
 def devices() -> list[Callable[[], Device]]:
@@ -77,24 +106,29 @@ def gpu_count() -> int:
     return sum(map(_is_gpu, _hardware()))
 
 
+@_uses_driver
 def _open(hardware: Any, name: str) -> Device:
-    try:
-        return OpenCLDevice(cl.CommandQueue(cl.Context([hardware])), name)
-    except cl.Error as error:
-        raise DeviceError(f"the driver of {hardware.name.strip()} failed: {error}") from None
+    # Intel's runtime invalidates a context when its last holder lets go, and does not count a queue as one.
+    context = cl.Context([hardware])
+    return OpenCLDevice(cl.CommandQueue(context), name)
 
 
+@_uses_driver
 def owner_of(array: Any) -> Device:
     """The device that works in a PyOpenCL array's own context and queue."""
     queue = array.queue
     if queue is None:
         raise ValueError("got a PyOpenCL array with no queue, expected one with a queue; use array.with_queue(queue)")
-    _fork.check()
     with _opening:
         device = _by_queue.get(queue.int_ptr)
         if device is None:
             _recent.append(device := OpenCLDevice(queue, f"opencl (queue {queue.int_ptr:#x})"))
     return device
+
+
+def _check_version(hardware: Any) -> None:
+    if re.match(r"OpenCL C 1\.[01]\b", version := hardware.opencl_c_version):
+        raise DeviceError(f"the driver of {hardware.name.strip()} has {version.strip()}, expected 1.2 or later")
 
 
 def _schedule_for(hardware: Any) -> Schedule:
@@ -103,29 +137,35 @@ def _schedule_for(hardware: Any) -> Schedule:
     return "gpu" if is_wide and hardware.max_work_group_size >= GROUP_SIZE["gpu"] else "cpu"
 
 
+class _Program(NamedTuple):
+    #: Kept, because Intel's runtime invalidates a program at its last release, even while its kernels live.
+    built: Any
+    kernel: Any
+
+
 class _KernelCalls:
     """A kernel object holds its arguments. A first run borrows the shared one; later runs have their own, ready set."""
 
     def __init__(
-        self, queue: Any, lock: Any, shared: Any, group: int, calls: list[tuple[int, tuple[Any, ...]]], held: object
+        self, queue: Any, lock: Any, program: _Program, group: int, calls: list[tuple[int, Any]], held: object
     ) -> None:
         self._queue = queue
         self._lock = lock
-        self._shared = shared
+        self._program = program
         self._group = (group,)
         self._calls = calls
         self._held = held
         self._has_run = False
         self._own: list[Any] = []
 
+    @_uses_driver
     def __call__(self) -> None:
-        _fork.check()
         with self._lock:
             if self._has_run and not self._own:
-                self._own = [_with(cl.Kernel(self._shared.program, ENTRY), arguments) for _, arguments in self._calls]
+                self._own = [_with(cl.Kernel(self._program.built, ENTRY), arguments) for _, arguments in self._calls]
             self._has_run = True
             for number, (items, arguments) in enumerate(self._calls):
-                kernel = self._own[number] if self._own else _with(self._shared, arguments)
+                kernel = self._own[number] if self._own else _with(self._program.kernel, arguments)
                 cl.enqueue_nd_range_kernel(self._queue, kernel, (items,), self._group)
         self._queue.flush()
 
@@ -137,11 +177,12 @@ def _with(kernel: Any, arguments: Sequence[Any]) -> Any:
 
 
 class OpenCLDevice(Device):
+    @_uses_driver
     def __init__(self, queue: Any, name: str, schedule: Schedule | None = None) -> None:
-        _fork.check()
         if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
             raise ValueError("got an out-of-order OpenCL queue, expected an in-order one, which is the default")
         hardware = queue.device
+        _check_version(hardware)
         #: The `pyopencl.CommandQueue` on which all of this device's work is queued.
         self.queue = queue
         self._context = queue.context
@@ -164,12 +205,12 @@ class OpenCLDevice(Device):
             dialect="opencl",
         )
         self._unused = self._allocator(16)
-        if hardware.single_fp_config & _EXACT_FLAGS == _EXACT_FLAGS:
-            self.info = replace(self.info, exact=is_exact(self))
+        # The probe runs whatever the flags say, so that a driver which cannot run kernels is never chosen.
+        self.info = replace(self.info, exact=is_exact(self) and _may_be_exact(hardware))
         _by_queue[queue.int_ptr] = self
 
+    @_uses_driver
     def allocate(self, nbytes: int) -> Buffer:
-        _fork.check()
         if self._pool.managed_bytes - self._pool.active_bytes > 2 * _POOL_BYTES:
             self._pool.free_held()
         # The pool rounds sizes up, which a large buffer cannot afford.
@@ -187,8 +228,8 @@ class OpenCLDevice(Device):
                 self.release_memory()
         raise out_of_memory(self, nbytes)
 
+    @_uses_driver
     def write(self, buffer: Buffer, data: bytes | Array) -> None:
-        _fork.check()
         is_immutable = isinstance(data, bytes)
         event = cl.enqueue_copy(
             self.queue, buffer.handle, data, dst_offset=buffer.address, is_blocking=not is_immutable
@@ -196,23 +237,31 @@ class OpenCLDevice(Device):
         if is_immutable:
             self._writes.append(event)
 
+    @_uses_driver
     def read(self, buffer: Buffer, out: Array) -> None:
-        _fork.check()
         cl.enqueue_copy(self.queue, out, buffer.handle, src_offset=buffer.address)
 
-    def compile(self, kernel: Kernel) -> Any:
-        _fork.check()
+    @_uses_driver
+    def compile(self, kernel: Kernel) -> _Program:
         source = kernel.source("opencl", self.info.schedule)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
                 built = cl.Program(self._context, source).build(self._options, devices=[self.queue.device])
-            return cl.Kernel(built, ENTRY)
         except cl.Error as error:
             raise compile_error(self.info.name, str(error), source) from None
+        entry, size = cl.Kernel(built, ENTRY), GROUP_SIZE[self.info.schedule]
+        # A kernel that needs many registers can have a lower limit than its device.
+        limit = entry.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.queue.device)
+        if limit < size:
+            raise DeviceError(
+                f"device {self} ({self.info.description}) runs this kernel in groups of at most {limit} work-items, "
+                f"and Tercet needs {size}; use another device"
+            )
+        return _Program(built, entry)
 
-    def bind(self, program: Any, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:
-        _fork.check()
+    @_uses_driver
+    def bind(self, program: _Program, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:
         if launch.depth > _LLVMPIPE_DEPTH and "llvmpipe" in self.info.description:
             raise DeviceError(
                 f"a product this large sums {launch.depth:,} terms in one loop, and llvmpipe silently cuts long loops "
@@ -235,25 +284,28 @@ class OpenCLDevice(Device):
 
         return _KernelCalls(self.queue, self._lock, program, size, calls, tuple(buffers))
 
+    @_uses_driver
     def synchronize(self) -> None:
-        _fork.check()
         self.queue.finish()
         self._writes.clear()
 
+    @_uses_driver
     def release_memory(self) -> None:
-        _fork.check()
         self._pool.free_held()
 
     def adopt(self, array: Any) -> tuple[Buffer, Layout, bool] | None:
         if not isinstance(array, cl.array.Array) or array.queue != self.queue:
             return None
+        return self._adopt(array)
+
+    @_uses_driver
+    def _adopt(self, array: Any) -> tuple[Buffer, Layout, bool]:
         layout = layout_of(array.dtype, array.shape, array.strides, array.offset)
         memory, offset = array.base_data, array.offset
         if memory is None:
             return Buffer(self._unused, 0), layout, True
         if not isinstance(memory, cl.MemoryObjectHolder):
             raise TypeError("got a PyOpenCL array in shared virtual memory, expected one in a buffer")
-        _fork.check()
         # Work on the array may still be pending on another queue.
         if pending := [event for event in array.events if event.command_queue != self.queue]:
             cl.enqueue_barrier(self.queue, wait_for=pending)
@@ -308,7 +360,8 @@ def _finish() -> None:
     while _is_in_use_elsewhere():
         time.sleep(0.001)
     for device in list(_by_queue.values()):
-        device.synchronize()
+        with suppress(DeviceError, MemoryError):
+            device.synchronize()
 
 
 def _is_in_use_elsewhere() -> bool:

@@ -11,7 +11,7 @@ from ..kernels.graph import fma, sqrt
 from ..kernels.layout import Layout
 from ..kernels.map import Map
 from ..kernels.trace import Trace
-from .protocol import Device
+from .protocol import LISTING, Device, DeviceError
 from .view import allocate, download, from_host, run_map
 
 _SAMPLES = 1024
@@ -27,8 +27,18 @@ def _probe() -> Map:
     return Map(trace)
 
 
+def _gist(message: str) -> str:
+    """A compiler's first complaint. The fault is the device's, so the probe's long source would help nobody."""
+    first, *rest = message.partition(LISTING)[0].splitlines()
+    complaints = [line for line in rest if "error:" in line.lower()] or rest
+    return " ".join([first, *(line.strip()[:300] for line in complaints[:1])])
+
+
 def is_exact(device: Device) -> bool:
-    """Try divide, square root, `fma`, a product that must not be fused, and subnormals."""
+    """Try divide, square root, `fma`, a product that must not be fused, and subnormals.
+
+    It is the first kernel of every device, so it also raises `DeviceError` for one that cannot run any.
+    """
     spread = np.arange(1, 2 * _SAMPLES + 1, dtype=np.uint32) * np.uint32(0x9E3779B1)
     a, b = ((spread >> 9) | 0x3F800000).view(FLOAT32).reshape(2, -1)
     a[::2] *= 2
@@ -37,5 +47,8 @@ def is_exact(device: Device) -> bool:
     # Computed in float64, so that a host which flushes float32 subnormals still expects the right thing.
     expected = [a / b, np.sqrt(a), wide * b + c, np.zeros_like(a), np.rint(wide * 2.0**14) * 2.0**-49]
     outputs = [allocate(device, Layout.dense(FLOAT32, (_SAMPLES,))) for _ in range(_RESULTS)]
-    run_map(_probe(), [*(from_host(device, operand) for operand in (a, b, c)), *outputs])
+    try:
+        run_map(_probe(), [*(from_host(device, operand) for operand in (a, b, c)), *outputs])
+    except DeviceError as error:
+        raise DeviceError(_gist(str(error))) from None
     return all(np.array_equal(download(output), value) for output, value in zip(outputs, expected))

@@ -176,6 +176,10 @@ def out_of_memory(device: Device, nbytes: int) -> MemoryError:
     return MemoryError(f"cannot allocate {nbytes:,} bytes ({nbytes / 2**30:,.2f} GiB) on device {device}: {reason}")
 
 
+#: In a compile error, what stands between the compiler's log and the source.
+LISTING = "\n\nIts source:\n"
+
+
 def compile_error(device: str, log: str, source: str) -> DeviceError:
     listing = "\n".join(f"{number:4} {line}" for number, line in enumerate(source.splitlines(), 1))
-    return DeviceError(f"a kernel did not compile for device {device}:\n{log.strip()}\n\n{listing}")
+    return DeviceError(f"a kernel did not compile for device {device}:\n{log.strip()}{LISTING}{listing}")

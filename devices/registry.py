@@ -9,7 +9,6 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import cache, partial
 from typing import TypeAlias
 
@@ -179,7 +178,7 @@ def _limit_threads() -> None:
 
 
 def _gpu_count(backend: str) -> int:
-    count = len(_optional(backend))
+    count = len(_BUILT_IN[backend]())
     if backend == "cuda":
         return count
     from .opencl import gpu_count
@@ -193,13 +192,16 @@ def _own_gpu(backend: str) -> int:
 
 @cache
 def _best() -> Device:
-    with suppress(DeviceError):
-        return open_device("cuda", _own_gpu("cuda"))
-    with suppress(DeviceError):
-        count = _gpu_count("opencl")
-        for index in range(_local_rank, _local_rank + count):
-            with suppress(DeviceError):
-                return open_device("opencl", index % count)
+    for backend in _NEEDS:
+        try:
+            count = _gpu_count(backend)
+        except DeviceError:
+            continue
+        for index in ((_local_rank + turn) % count for turn in range(count)):
+            try:
+                return open_device(backend, index)
+            except DeviceError as error:
+                warnings.warn(f"Tercet passes over the GPU {backend}:{index}: {error}", RuntimeWarning, stacklevel=4)
     return _cpu_or_fallback()
 
 

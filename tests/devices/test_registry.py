@@ -1,6 +1,7 @@
 """Finding devices by name, by TERCET_DEVICE and automatically."""
 
 import sys
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -57,6 +58,7 @@ def machine(fresh_registry, monkeypatch):
     ("hardware", "expected"),
     [
         ({"cuda": 2, "opencl_gpus": 1}, "cuda:0"),
+        ({"cuda": 2, "opencl_gpus": 1, "broken": ("cuda:0",)}, "cuda:1"),
         ({"opencl_gpus": 2}, "opencl:0"),
         ({"cuda": 1, "opencl_gpus": 2, "broken": ("cuda:0", "opencl:0")}, "opencl:1"),
         ({"opencl_gpus": 1, "broken": ("opencl:0",)}, "cpu"),
@@ -65,7 +67,12 @@ def machine(fresh_registry, monkeypatch):
 )
 def test_auto_takes_cuda_then_an_opencl_gpu_then_the_cpu(machine, hardware, expected):
     machine(**hardware)
-    assert str(tercet.get_device()) == str(tercet.get_device(None)) == str(tercet.get_device("auto")) == expected
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert str(tercet.get_device()) == str(tercet.get_device(None)) == str(tercet.get_device("auto")) == expected
+    assert [str(warning.message) for warning in caught] == [
+        f"Tercet passes over the GPU {name}: there is none; install it" for name in hardware.get("broken", ())
+    ]
 
 
 def test_a_name_always_gives_the_same_device(machine):
