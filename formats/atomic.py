@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO
 
+from . import temporaries
+from .sharing import when_free
 from .streams import Sink, is_path, os_errors_naming
+
+if sys.platform != "win32":
+    import fcntl
 
 _DESCRIPTORS = "/proc/self/fd"
 
@@ -45,7 +52,7 @@ def _give_name(file: BinaryIO, path: str) -> bool:
 
 
 def _take_over_access(file: BinaryIO, old: os.stat_result) -> None:
-    if os.name == "posix":
+    if sys.platform != "win32":
         # Only root may give a file away, and some file systems have no owners or modes.
         for owners in ((-1, old.st_gid), (old.st_uid, -1)):
             with suppress(OSError):
@@ -54,9 +61,22 @@ def _take_over_access(file: BinaryIO, old: os.stat_result) -> None:
             os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
 
 
+def _sync_descriptor(descriptor: int) -> None:
+    # On macOS fsync leaves the data in the drive's cache, where a power cut loses it.
+    if sys.platform != "win32" and hasattr(fcntl, "F_FULLFSYNC"):
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            # File systems refuse the call with various codes. These mean lost data, which fsync may not report again.
+            if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+                raise
+    os.fsync(descriptor)
+
+
 def _sync(file: BinaryIO) -> None:
     file.flush()
-    os.fsync(file.fileno())
+    _sync_descriptor(file.fileno())
 
 
 def _sync_folder(folder: str) -> None:
@@ -66,12 +86,18 @@ def _sync_folder(folder: str) -> None:
         # Windows cannot open a folder, and a drop box cannot be read.
         return
     try:
-        os.fsync(descriptor)
+        _sync_descriptor(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             raise
     finally:
         os.close(descriptor)
+
+
+def _check_name(path: str) -> None:
+    # Windows takes a colon for the start of a hidden stream within another file, and would make that file.
+    if sys.platform == "win32" and (found := re.search(r'[<>:"|?*\x00-\x1f]', os.path.basename(path))):
+        raise OSError(errno.EINVAL, f"Got {found[0]!r} in the name, expected only characters that Windows allows")
 
 
 def _existing(path: str) -> os.stat_result | None:
@@ -90,34 +116,34 @@ def _existing(path: str) -> os.stat_result | None:
 @contextmanager
 def replacing(path: str) -> Iterator[BinaryIO]:
     """A new file, which takes the place of `path`, or of what that links to, if the block ends without an error."""
-    target = os.path.realpath(path)
-    folder, name = os.path.split(target)
-    temporary = os.path.join(folder, f".{name[:48]}.{os.urandom(8).hex()}.partial")
-    try:
-        with os_errors_naming(path), ExitStack() as stack:
-            with os_errors_naming(path, always=True):
-                old = _existing(path)
-                mode = 0o666 if old is None else 0o600
-                unnamed = _open_unnamed(folder, mode)
-                file = stack.enter_context(unnamed or _open_named(temporary, mode))
-            yield file
-            with os_errors_naming(path, always=True):
-                if unnamed is not None:
-                    # The long wait comes while a kill still leaves nothing behind.
-                    _sync(unnamed)
-                    if not _give_name(unnamed, temporary):
-                        file = stack.enter_context(_open_named(temporary, mode))
-                        unnamed.seek(0)
-                        shutil.copyfileobj(unnamed, file)
-                if old is not None:
-                    _take_over_access(file, old)
-                _sync(file)
-                stack.close()
-                os.replace(temporary, target)
-                _sync_folder(folder)
-    finally:
-        with suppress(OSError):
-            os.unlink(temporary)
+    # `reservation` ends last, because Windows removes the temporary file only once it is closed.
+    with os_errors_naming(path), ExitStack() as reservation, ExitStack() as stack:
+        with os_errors_naming(path, always=True):
+            _check_name(path)
+            target, old = os.path.realpath(path), _existing(path)
+            folder, mode = os.path.dirname(target), 0o666 if old is None else 0o600
+            # First, because this save may need the room.
+            temporaries.remove_abandoned(target)
+            if (unnamed := _open_unnamed(folder, mode)) is None:
+                temporary = reservation.enter_context(temporaries.reserved(target))
+            file = stack.enter_context(unnamed or _open_named(temporary, mode))
+        yield file
+        with os_errors_naming(path, always=True):
+            if unnamed is not None:
+                # The long wait comes while a kill still leaves nothing behind.
+                _sync(unnamed)
+                temporary = reservation.enter_context(temporaries.reserved(target))
+                if not _give_name(unnamed, temporary):
+                    file = stack.enter_context(_open_named(temporary, mode))
+                    unnamed.seek(0)
+                    shutil.copyfileobj(unnamed, file)
+            if old is not None:
+                _take_over_access(file, old)
+            _sync(file)
+            stack.close()
+            when_free(os.replace, temporary, target)
+            reservation.close()
+            _sync_folder(folder)
 
 
 @contextmanager

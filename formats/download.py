@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..devices.cache import cache_folder
+from . import temporaries
 from .atomic import replacing
 from .samples import Report
+from .sharing import open_to_read
 from .streams import read_up_to
 
 _TIMEOUT_SECONDS = 30
@@ -81,7 +83,7 @@ def _verify(data: bytes, file: File) -> bytes:
 
 
 def _is_stored(path: Path, file: File) -> bool:
-    with suppress(FileNotFoundError, ValueError), open(path, "rb") as stream:
+    with suppress(FileNotFoundError, ValueError), open_to_read(path) as stream:
         return bool(_verify(stream.read(file.size + 1), file))
     return False
 
@@ -122,6 +124,9 @@ def fetch(name: str, report: Report) -> Path:
     """The folder with the set's files, which are checked on every use and replaced if they are damaged."""
     folder, mirror = _folder(name), os.environ.get("TERCET_DATA_MIRROR")
     homes = [f"{mirror.rstrip('/')}/{name}"] if mirror else list(SETS[name].homes)
+    for file in SETS[name].files:
+        # If another process has completed a killed download, no later save would clear up after it.
+        temporaries.remove_abandoned(os.path.realpath(folder / file.name))
     missing = [file for file in SETS[name].files if not _is_stored(folder / file.name, file)]
     for file in missing:
         folder.mkdir(parents=True, exist_ok=True)

@@ -15,6 +15,7 @@ import numpy as np
 
 from ..kernels.dtypes import Array
 from .refusal import Refusal, naming
+from .sharing import open_to_read
 from .streams import os_errors_naming
 
 Report: TypeAlias = Callable[[str], object]
@@ -46,7 +47,7 @@ class Samples:
 @contextmanager
 def unpacked(path: Path) -> Iterator[Callable[[int], bytearray]]:
     """Gives a function that reads up to so many bytes. Gzip is told by content: browsers unpack without renaming."""
-    with naming(str(path)), os_errors_naming(os.fspath(path)), open(path, "rb") as file:
+    with naming(str(path)), os_errors_naming(os.fspath(path)), open_to_read(path) as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
 
         def read(count: int) -> bytearray:

@@ -31,6 +31,8 @@ def path(request, tmp_path, monkeypatch):
         monkeypatch.delattr(os, "O_TMPFILE", raising=False)
     if request.param == "no links":
         monkeypatch.setattr(os, "link", fail(errno.EPERM))
+    # The tests watch fsync, which macOS would otherwise not reach.
+    monkeypatch.delattr("fcntl.F_FULLFSYNC", raising=False)
     tercet.save(tmp_path / "w", OLD)
     return tmp_path / "w"
 
@@ -48,6 +50,39 @@ def test_the_whole_file_is_synced_before_the_rename_and_the_folder_after_it(path
     assert (file.st_ino, file.st_size, rename) == (path.stat().st_ino, path.stat().st_size, "rename")
     assert folder.st_ino == path.parent.stat().st_ino
     assert holds(path, NEW) and os.listdir(path.parent) == ["w"]
+
+
+def as_on_macos(monkeypatch, refusal=None):
+    """A stand-in for F_FULLFSYNC. Gives the list in which each sync, with its file's inode, and the rename appear."""
+    events, replace = [], os.replace
+
+    def full_sync(descriptor, command):
+        assert command == 51
+        if refusal:
+            fail(refusal)()
+        events.append(("full", os.fstat(descriptor).st_ino))
+
+    monkeypatch.setattr("fcntl.F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr("fcntl.fcntl", full_sync)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: events.append(("plain", os.fstat(descriptor).st_ino)))
+    monkeypatch.setattr(os, "replace", lambda *paths: (events.append("rename"), replace(*paths)))
+    return events
+
+
+@pytest.mark.parametrize("refusal", [None, errno.ENOTSUP, errno.EINVAL, errno.ENOTTY])
+def test_macos_flushes_the_drive_where_the_file_system_allows_it(path, refusal, monkeypatch):
+    events, kind = as_on_macos(monkeypatch, refusal), "plain" if refusal else "full"
+    tercet.save(path, NEW)
+    assert events[-3:] == [(kind, path.stat().st_ino), "rename", (kind, path.parent.stat().st_ino)]
+
+
+@pytest.mark.parametrize("number", [errno.EIO, errno.ENOSPC])
+def test_a_flush_that_loses_data_on_macos_is_not_taken_for_a_refusal(path, number, monkeypatch):
+    as_on_macos(monkeypatch, number)
+    with pytest.raises(OSError) as error:
+        tercet.save(path, NEW)
+    assert (error.value.errno, error.value.filename) == (number, str(path))
+    assert holds(path, OLD) and os.listdir(path.parent) == ["w"]
 
 
 @pytest.mark.parametrize("call", ["fsync", "replace"])
@@ -89,7 +124,7 @@ def test_a_disk_that_fills_at_any_point_leaves_the_old_file(tmp_path):
 @pytest.mark.parametrize(
     ("call", "survivor"), [("zlib.crc32", OLD), ("os.fsync", OLD), ("os.replace", OLD), ("os.unlink", NEW)]
 )
-def test_a_kill_leaves_one_whole_file(call, survivor, tmp_path):
+def test_a_kill_leaves_one_whole_file_and_the_next_save_clears_up(call, survivor, tmp_path):
     tercet.save(path := tmp_path / "w", OLD)
     process = start_python(f"""
         import os, signal, zlib, numpy as np, tercet, tercet.formats.files
@@ -101,7 +136,9 @@ def test_a_kill_leaves_one_whole_file(call, survivor, tmp_path):
     assert holds(path, survivor)
     if unnamed := atomic._open_unnamed(str(tmp_path), 0o600):
         unnamed.close()
-        assert len(os.listdir(tmp_path)) == 1 + (call == "os.replace")
+        assert len(list(tmp_path.glob("*.partial"))) == (call == "os.replace")
+    tercet.save(path, OLD)
+    assert os.listdir(tmp_path) == ["w"]
 
 
 def test_saves_at_the_same_time_never_show_a_mixed_file(path):

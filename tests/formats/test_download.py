@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -72,6 +73,18 @@ def test_a_damaged_copy_is_fetched_again(server):
     path.write_bytes(path.read_bytes()[:-1] + b"\0")
     assert_is_the_set(read_dataset("mnist"))
     assert server.asked[4:] == [IMAGES]
+
+
+@pytest.mark.parametrize("is_complete", [False, True])
+def test_what_a_killed_download_left_is_removed(is_complete, server):
+    read_dataset("mnist")
+    names = sorted(os.listdir(server.folder))
+    (left := server.folder / f".{names[0]}.0123456789abcdef.partial").write_bytes(b"half")
+    os.utime(left, (0, 0))
+    if not is_complete:
+        (server.folder / names[0]).unlink()
+    read_dataset("mnist")
+    assert sorted(os.listdir(server.folder)) == names
 
 
 def test_a_path_of_that_name_wins(server, tmp_path):
