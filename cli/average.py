@@ -7,14 +7,18 @@ IN for the next round of `tercet train`.
 from __future__ import annotations
 
 import argparse
+import glob
 import os
+import sys
 from collections import Counter
 
 from .models import report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help="a checkpoint, or a safetensors, .npz or JSON file")
+    parser.add_argument(
+        "files", nargs="+", metavar="FILE", help="a checkpoint, safetensors file or index, .npz or JSON"
+    )
     parser.add_argument(
         "-o", "--output", required=True, metavar="OUT", help="a checkpoint, unless it ends in .npz or .json"
     )
@@ -26,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ..formats import averaging
 
-    paths, out = arguments.files, arguments.output
+    paths, out = [path for word in arguments.files for path in _expanded(word)], arguments.output
     if not out:
         raise ValueError("OUT: got '', expected the path of a file")
     weights, how = ([1.0] * len(paths), "equally") if arguments.plain else (None, "equally, as none has a count")
@@ -45,6 +49,11 @@ def run(arguments: argparse.Namespace) -> int:
         notes.append("optimizer state is not averaged, and is left out")
     report("; ".join([f"Averaged {len(paths):,} file(s) into {out!r}, weighted {how}", *notes]))
     return 0
+
+
+def _expanded(word: str) -> list[str]:
+    """Windows' shells leave wildcards to the program. No name there has * or ?, but one may have brackets."""
+    return (sys.platform == "win32" and sorted(glob.glob(word.replace("[", "[[]")))) or [word]
 
 
 def _numbers(text: str) -> list[float]:

@@ -7,6 +7,7 @@ drops it.
 from __future__ import annotations
 
 import argparse
+from contextlib import ExitStack
 
 from ..formats import layouts
 from ..formats.contents import GOCUNETS
@@ -16,7 +17,7 @@ from .models import report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", metavar="IN", help="a checkpoint, or a safetensors, .npz or gocunets JSON file")
+    parser.add_argument("input", metavar="IN", help="a checkpoint, a safetensors file or index, .npz or gocunets JSON")
     parser.add_argument("output", metavar="OUT", help="ends in .safetensors, .npz or .json")
     parser.add_argument("--format", choices=["safetensors", "npz", "gocunets"], help="for OUT, whatever its suffix")
     parser.add_argument(
@@ -44,7 +45,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"OUT: got {arguments.output!r}, expected the suffix .safetensors, .npz or .json, or --format")
     if arguments.vector and arguments.layout != layouts.VECTORED:
         raise ValueError(f"--vector: it has no effect without --layout {layouts.VECTORED}")
-    with files.opened(arguments.input) as contents:
+    files.check_is_no_index(arguments.output)
+    with ExitStack() as reading:
+        contents = reading.enter_context(files.opened(arguments.input))
         for pattern in arguments.drop:
             contents = changes.dropped(contents, pattern)
         # First, so that 8-bit vectors can be taken apart and widened in one go.
@@ -56,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
             contents = changes.with_layout(contents, arguments.layout, arguments.vector or 4)
         contents.verify()
         try:
-            files.write(arguments.output, contents, format)
+            files.write(arguments.output, contents, format, reading.close)
         except ValueError as error:
             raise ValueError(f"{error} (see --drop, --dtype and --layout)") from None
     is_marked_anew = arguments.layout or (format == GOCUNETS and GOCUNETS not in contents.sections)

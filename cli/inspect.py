@@ -17,7 +17,7 @@ _LONGEST_VALUE = 200
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a checkpoint, or a safetensors, .npz or gocunets JSON file")
+    parser.add_argument("file", metavar="FILE", help="a checkpoint, a safetensors file or index, .npz or gocunets JSON")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 

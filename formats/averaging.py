@@ -260,6 +260,7 @@ def average(inputs: Any, out: Any, weights: Any = None) -> Summary:
         raise ValueError("files: got none, expected at least one")
     labels = [label_of(file, "read") for file in inputs]
     label_of(out, "write")
+    files.check_is_no_index(out)
     given = [None] * len(inputs) if weights is None else checked_weights(weights, len(inputs))
 
     result = _Average()

@@ -48,8 +48,13 @@ def _sealed(header: bytes) -> bytes:
     return before + b"%08x" % zlib.crc32(after, zlib.crc32(before)) + after
 
 
-def _in_natural_order(name: str) -> list[tuple[int, str]]:
-    return [(len(part) if n % 2 else 0, part) for n, part in enumerate(re.split("([0-9]+)", name))]
+def in_natural_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The library sorts tensors, so the model's order is lost. This at least puts layer 2 before layer 10."""
+
+    def key(name: str) -> list[tuple[int, str]]:
+        return [(len(part) if n % 2 else 0, part) for n, part in enumerate(re.split("([0-9]+)", name))]
+
+    return {name: tensors[name] for name in sorted(tensors, key=key)}
 
 
 def _tensor(source: Source, name: str, entry: Entry, checksum: int | None = None) -> Tensor:
@@ -61,9 +66,7 @@ def read(source: Source) -> Contents:
     if any(key in header.metadata for key in _KEYS):
         return _read_checkpoint(source, header)
     tensors = {name: _tensor(source, name, entry) for name, entry in safetensors.read_entries(source, header).items()}
-    # The library sorts tensors, so the model's order is lost. This at least puts layer 2 before layer 10.
-    weights = {name: tensors[name] for name in sorted(tensors, key=_in_natural_order)}
-    return Contents(weights, dict(header.metadata), origin="safetensors")
+    return Contents(in_natural_order(tensors), dict(header.metadata), origin="safetensors")
 
 
 def _read_checkpoint(source: Source, header: Header) -> Contents:

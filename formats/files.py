@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from . import atomic, checkpoint, gocunets, npz
+from . import atomic, checkpoint, gocunets, npz, shards
 from .contents import Contents
 from .refusal import Refusal, listed, naming
 from .source import source_of
@@ -51,15 +51,42 @@ def opened(file: Any) -> Iterator[Contents]:
     """What a path or a stream holds. Its tensors can be read within the block, which should call `verify` first."""
     label = label_of(file, "read")
     with naming(label), source_of(file, label, _detect) as (source, name):
-        yield replace(_FORMATS[name].read(source), verify=source.verify)
+        if name != "gocunets":
+            yield replace(_FORMATS[name].read(source), verify=source.verify)
+        elif shards.is_index(document := gocunets.document_in(source)):
+            with shards.opened(document, source.size, file, label, _detect) as contents:
+                yield contents
+        else:
+            contents = replace(gocunets.read(document), verify=source.verify)
+            # The parsed text is larger than the weights.
+            del document
+            yield contents
+
+
+def check_is_no_index(out: Any) -> None:
+    """Where OUT may be IN, an index would be replaced by gocunets JSON, since both end in .json."""
+    is_index = False
+    if is_path(out) and re.search(r"\.index\.(.*\.)?json$", os.path.basename(os.fsdecode(out))) and os.path.isfile(out):
+        with suppress(OSError, Refusal), source_of(out, "", _detect) as (source, name):
+            is_index = name == "gocunets" and shards.is_index(gocunets.document_in(source))
+    if is_index:
+        raise ValueError(
+            f"{label_of(out, 'write')}: it is the index of a sharded model, which Tercet reads but does not write; "
+            f"expected another path, such as model.safetensors"
+        )
 
 
 def format_by_suffix(file: Any) -> str | None:
     return _SUFFIXES.get(os.path.splitext(os.fsdecode(file))[1].lower()) if is_path(file) else None
 
 
-def write(file: Any, contents: Contents, format: str | None = None) -> None:
-    """A path is replaced atomically. Without a format or a known suffix, this writes a checkpoint."""
+def write(
+    file: Any, contents: Contents, format: str | None = None, close_input: Callable[[], None] = lambda: None
+) -> None:
+    """A path is replaced atomically. Without a format or a known suffix, this writes a checkpoint.
+
+    `close_input` is called before the rename, because Windows cannot replace the file that `contents` is read from.
+    """
     label = label_of(file, "write")
     if format not in (None, *_FORMATS):
         raise ValueError(f"format: got {format!r}, expected one of {', '.join(map(repr, _FORMATS))}")
@@ -69,3 +96,4 @@ def write(file: Any, contents: Contents, format: str | None = None) -> None:
             raise Refusal(f"got the names {listed(wrong)}, expected valid Unicode")
         with atomic.writing(file) as out:
             writer(out, contents)
+            close_input()

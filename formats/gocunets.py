@@ -97,9 +97,12 @@ def _read_tensor(value: Any, what: str) -> Tensor | None:
     return layouts.marked(of_array(array.reshape(shape)), layout, what)
 
 
-def read(source: Source) -> Contents:
+def document_in(source: Source) -> dict[str, Any]:
     # Every number is read as a float, which keeps the sign of Go's -0.
-    document = plain.parse(text_of(source.read_at(0, source.size)), "it", parse_int=float)
+    return plain.parse(text_of(source.read_at(0, source.size)), "it", parse_int=float)
+
+
+def read(document: dict[str, Any]) -> Contents:
     fields = _fields(document, ("layers", _LOSS), "the top level")
     metadata = {_LOSS: fields[_LOSS]} if _LOSS in fields else {}
     if type(fields.get(_LOSS, 0.0)) is not float:
@@ -108,7 +111,10 @@ def read(source: Source) -> Contents:
         return Contents({SINGLE: single}, metadata, origin=GOCUNETS)
     # Go leaves an empty list out.
     if "layers" not in fields and not (document and {key.lower() for key in document} <= {"layers", _LOSS}):
-        raise Refusal(f"got JSON with the keys {listed(document)}, expected gocunets weights: Layers, or one tensor")
+        raise Refusal(
+            f"got JSON with the keys {listed(document)}, expected gocunets weights: Layers, or one tensor; "
+            f"or the weight_map of a sharded model"
+        )
     if not isinstance(entries := fields.get("layers", []), list):
         raise Refusal(f"Layers: got {shown(entries)}, expected a list")
     weights, kinds = {}, []
