@@ -18,29 +18,29 @@ from tercet.optim import SGD, AdamW, LossScaler
 from tercet.optim.schedules import Exponential, StepDecay
 from tests.formats.runs import RELEASED, values
 
-DATA = "--data data.csv --device numpy"
+DATA = "--data data.csv --device cpu"
 BATCHES = {
     "layers": (values(1, (4, 6, 7, 2), "float32"), np.array([0, 2, 1, 2])),
     "regression": (values(1, (4, 3), "float32"), values(2, (4, 2), "float32")),
 }
 
 
-def every_layer(seed):
+def every_layer(seed, device="numpy"):
     last = {"layout": "NHWC"}
     image = nn.Conv2d(2, 3, (3, 2), (1, 2), (2, 1), (2, 1), **last), nn.BatchNorm(3, 0.01, 0.25, **last)
     pooled = nn.LeakyReLU(0.125), nn.MaxPool2d(2, 1, **last), nn.AvgPool2d(2, padding=1, **last), nn.Flatten()
     inner = nn.Sequential(fc=nn.Linear(18, 5, bias=False), tanh=nn.Tanh(), dropout=nn.Dropout(0.25), relu=nn.ReLU())
     head = nn.Sigmoid(), nn.Softmax(1), nn.Linear(5, 3), nn.LogSoftmax()
-    return nn.Sequential(*image, *pooled, inner, *head).to("numpy").initialize(seed)
+    return nn.Sequential(*image, *pooled, inner, *head).to(device).initialize(seed)
 
 
 def session(name):
     if name == "layers":
-        model = every_layer(0)
+        model = every_layer(0, "cpu")
         first, *others = model.parameters().values()
         optimizer = AdamW([{"params": [first], "lr": 0.1}, {"params": others}], lr=0.01, schedule=StepDecay(2, 0.5))
         return tercet.TrainingSession(model, nn.NLLLoss(), optimizer, batch_size=2, seed=3, labels=["a", "b", "ç"])
-    model = nn.Linear(3, 2, device="numpy").initialize(0)
+    model = nn.Linear(3, 2, device="cpu").initialize(0)
     optimizer = SGD(model.parameters(), lr=0.1, momentum=0.5, nesterov=True, schedule=Exponential(0.75))
     return tercet.TrainingSession(model, nn.HuberLoss(0.25), optimizer)
 
