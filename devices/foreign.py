@@ -139,4 +139,16 @@ def pytorch_threads(device: Device) -> Callable[[bool], object] | None:
 def mark_written(tensors: list[Any]) -> None:
     """Tell PyTorch's autograd about a write, so that a stale backward pass fails instead of being wrong."""
     if tensors:
-        sys.modules["torch"].autograd.graph.increment_version(tensors)
+        _version_counter()(tensors)
+
+
+@cache
+def _version_counter() -> Callable[[list[Any]], object]:
+    torch = sys.modules["torch"]
+    increment: Callable[[Any], object] = torch.autograd.graph.increment_version
+    try:
+        increment([])
+    except RuntimeError:
+        # PyTorch 2.4 takes one tensor at a time, and none that was made in inference mode.
+        return lambda tensors: [increment(tensor) for tensor in tensors if not tensor.is_inference()]
+    return increment
