@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from collections.abc import Callable, Mapping
 from functools import wraps
+from traceback import walk_stack
 from typing import Any, ClassVar
+
+import numpy as np
 
 try:
     import torch
@@ -18,14 +23,17 @@ except ModuleNotFoundError as error:
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ..devices.checks import check_number
+from ..devices.foreign import is_instance
 from ..devices.interrupts import Interrupts
 from . import algorithms, torch_state
 from .optimizer import _SCALES, Optimizer
 from .result import StepResult
-from .torch_groups import SHARED, UNSUPPORTED, GroupReader, conditions
+from .torch_groups import SHARED, UNSUPPORTED, GroupReader, check_arguments, conditions, plain
 from .torch_link import Link
 
 __all__ = ["SGD", "Adam", "AdamW"]
+
+_FLOATS = float, np.floating
 
 
 def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,6 +75,21 @@ def _shared_option(name: str) -> Any:
     return property(lambda self: self.param_groups[0][name], assign, doc=f"The {name} of every group.")
 
 
+def _warn_if_sharded(groups: torch_state.Groups) -> None:
+    """`ZeroRedundancyOptimizer` does not tell the optimizer that it wraps, so it is looked for among the callers."""
+    if "torch.distributed.optim" not in sys.modules or not conditions(groups).limits.need_norm:
+        return
+    for frame, _ in walk_stack(sys._getframe()):
+        caller: Any = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+        if is_instance(caller, "torch.distributed.optim", "ZeroRedundancyOptimizer") and caller.world_size > 1:
+            warnings.warn(
+                "max_grad_norm and skip_nonfinite see only this rank's share of the gradients under "
+                "ZeroRedundancyOptimizer; call torch.nn.utils.clip_grad_norm_ on the whole model instead",
+                stacklevel=2,
+            )
+            return
+
+
 class _DropIn(torch.optim.Optimizer):  # type: ignore[misc]
     """`param_groups` and `state` are the only record, as in PyTorch. A `Link` is made anew whenever they change."""
 
@@ -80,8 +103,11 @@ class _DropIn(torch.optim.Optimizer):  # type: ignore[misc]
     max_grad_norm, skip_nonfinite, seed = map(_shared_option, ("max_grad_norm", "skip_nonfinite", "seed"))
 
     def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
+        check_arguments(self._rule, defaults)
         defaults["state_dtype"] = GroupReader(self._rule, defaults).group["state_dtype"]
-        conditions([defaults])
+        if "betas" in defaults:
+            # A copy, as in PyTorch, so that the optimizer does not hang on to a configuration library's container.
+            defaults["betas"] = (list if type(defaults["betas"]) is list else tuple)(defaults["betas"])
         super().__init__(params, defaults)
 
     @property
@@ -106,6 +132,7 @@ class _DropIn(torch.optim.Optimizer):  # type: ignore[misc]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
+            self._complete_groups()
             shared = {name: self.param_groups[0][name] for name in SHARED if self.param_groups}
             options = self.defaults | shared | param_group
             reader = GroupReader(self._rule, options)
@@ -114,6 +141,13 @@ class _DropIn(torch.optim.Optimizer):  # type: ignore[misc]
             param_group.update({name: options[name] for name in SHARED}, state_dtype=reader.group["state_dtype"])
         else:
             super().add_param_group(param_group)
+
+    def _complete_groups(self) -> None:
+        """A group that was put straight into `param_groups`, such as one of PyTorch's, lacks Tercet's options."""
+        for group in self.param_groups:
+            if not group.keys() >= self.defaults.keys():
+                shared = {name: other[name] for other in self.param_groups for name in SHARED if name in other}
+                group.update(self.defaults | shared | group)
 
     @_with_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -130,16 +164,20 @@ class _DropIn(torch.optim.Optimizer):  # type: ignore[misc]
             return loss
         if own.get("grad_scale") is not None:
             grad_scale = check_number(own["grad_scale"], "grad_scale", *_SCALES, below=False)
+        link, state = self._link, own["state"]
+        if link is not None:
+            link.settle()
         # Taken out while it is checked, since an error leaves it half up to date.
-        link, state = own.pop("_link", None), own["state"]
+        self._link = None
         if link is not None and link.follow(self.param_groups, state):
             self._link = link
             self.last_step = link.step(grad_scale)
         else:
+            self._complete_groups()
+            _warn_if_sharded(self.param_groups)
             link = Link(self._rule, self.param_groups, state)
             with Interrupts():
-                self.last_step = link.step(grad_scale)
-                link.publish(state)
+                self.last_step = link.first_step(grad_scale, state)
                 self._link = link
         return loss
 
@@ -150,6 +188,10 @@ class _DropIn(torch.optim.Optimizer):  # type: ignore[misc]
             for key, (_, parameter, _) in torch_state.places(saved["param_groups"], self.param_groups).items():
                 if key in saved["state"]:
                     saved["state"][key] = torch_state.exported(parameter, saved["state"][key])
+            for group in saved["param_groups"]:
+                # Schedulers keep copies of the rate under names of their own.
+                options = [name for name, x in group.items() if name in self.defaults or isinstance(x, _FLOATS)]
+                group.update({name: plain(group[name]) for name in options})
 
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()  # type: ignore[no-any-return]
@@ -168,6 +210,7 @@ class _DropIn(torch.optim.Optimizer):  # type: ignore[misc]
             return {"state": {}, "param_groups": groups}
 
         with (
+            Interrupts(),
             self.register_load_state_dict_pre_hook(take),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(state), prepend=True),
         ):
@@ -179,13 +222,16 @@ class _DropIn(torch.optim.Optimizer):  # type: ignore[misc]
         came, own = ([len(g["params"]) for g in groups] for groups in (saved["param_groups"], self.param_groups))
         if came != own:
             raise ValueError(f"state_dict: got parameter groups of sizes {came}, expected {own}")
+        # Early versions of PyTorch lack some of the flags, so only the numbers tell which algorithm was saved.
+        needed = [name for name, default in self._rule.defaults.items() if not isinstance(default, bool)]
         groups = []
         for group, mine in zip(saved["param_groups"], self.param_groups):
-            if missing := [name for name in self._rule.defaults if name not in (*group, *self._forced)]:
+            if missing := [name for name in needed if name not in group]:
                 raise ValueError(f"state_dict: got a group without {missing[0]!r}, expected {self._rule.__name__}'s")
             # These two say how PyTorch ran its step, not what it computed.
             switched_off = {name: False for name in UNSUPPORTED if name in group}
-            groups.append({name: mine[name] for name in self.defaults} | group | switched_off | self._forced)
+            unsaved = {name: mine.get(name, default) for name, default in self.defaults.items()}
+            groups.append(unsaved | group | switched_off | self._forced)
             GroupReader(self._rule, groups[-1])
         conditions(groups)
         return groups

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+import numbers
+from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import is_, itemgetter
 from typing import Any
+
+import numpy as np
 
 from ..devices.checks import check_count, check_flag, check_number
 from ..kernels.update import coefficient_row, state_names
@@ -24,6 +28,8 @@ _UNREAD = object()
 
 
 def conditions(groups: Sequence[Mapping[str, Any]]) -> Conditions:
+    if not groups:
+        return Conditions(0, Limits())
     limit, skips, seed = (groups[0][name] for name in SHARED)
     limit = None if limit is None else check_number(limit, "max_grad_norm", above=True, below=False)
     now = Conditions(check_count(seed, "seed"), Limits(limit, check_flag(skips, "skip_nonfinite")))
@@ -35,6 +41,64 @@ def conditions(groups: Sequence[Mapping[str, Any]]) -> Conditions:
                     f"value for the whole optimizer; pass it to the constructor, or set optimizer.{name}"
                 )
     return now
+
+
+def _number(value: Any, name: str, low: float = -math.inf, high: float = math.inf) -> float:
+    """A float strictly between the limits. PyTorch also takes a bool, and one element in any shape."""
+    if type(value) is not float:
+        if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+            value = value.item()
+        if isinstance(value, bool):
+            value = int(value)
+    return check_number(value, name, low, high, above=True)
+
+
+def _betas(value: Any, name: str) -> tuple[float, float]:
+    try:
+        first, second = value
+    except (TypeError, ValueError):
+        raise TypeError(f"{name}: got {value!r}, expected a pair of numbers") from None
+    return _number(first, f"{name}[0]", -1.0, 1.0), _number(second, f"{name}[1]", -1.0, 1.0)
+
+
+def _flag(value: Any, name: str) -> bool:
+    """PyTorch asks only whether a flag is true, so 1 and None serve."""
+    return bool(value)
+
+
+# PyTorch checks ranges in its constructors and never in a group, where a scheduler that aims at a rate of 0 may well
+# leave -3e-20. So a group may hold whatever the formulas can compute with.
+_PYTORCHS: dict[str, Callable[[Any, str], Any]] = {
+    "betas": _betas,
+    **dict.fromkeys(("lr", "eps", "weight_decay", "momentum", "dampening"), _number),
+    **dict.fromkeys(("amsgrad", "nesterov", "maximize", "decoupled_weight_decay"), _flag),
+}
+
+
+def _checked(name: str, value: Any) -> Any:
+    return _PYTORCHS[name](value, name) if name in _PYTORCHS else merged(COMMON, {name: value}, "a group")[name]
+
+
+def check_arguments(rule: type[Optimizer], arguments: Mapping[str, Any]) -> None:
+    """Refuse what PyTorch's constructor refuses though a group may hold it, such as a negative rate."""
+    rule.check(merged({**COMMON, **rule.defaults}, GroupReader(rule, arguments).group, rule.__name__))
+    conditions([arguments])
+
+
+def plain(value: Any) -> Any:
+    """An option in Python's own types, which `torch.load` trusts, instead of NumPy's or a configuration library's."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = tuple(value) if value.ndim else value.item()  # type: ignore[arg-type]
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, str):
+        # `str(value)` would give the name of an enumeration's member.
+        return str.__str__(value)
+    if isinstance(value, Sequence):
+        return (list if type(value) is list else tuple)(map(plain, value))
+    return value
 
 
 def _is_constant(value: Any) -> bool:
@@ -52,8 +116,8 @@ class GroupReader:
             if given.get(name):
                 raise ValueError(f"{name}: got {given[name]!r}, expected False; {reason}")
         defaults = {**COMMON, **rule.defaults}
-        options = merged(defaults, {name: given[name] for name in defaults if name in given}, rule.__name__)
-        self.group = Group(rule.__name__, options, rule.check, ())
+        options = defaults | {name: _checked(name, given[name]) for name in defaults if name in given}
+        self.group = Group(rule.__name__, options, Optimizer.check, ())
         self._rule = rule
         #: The names of the rule's state under these options.
         self.moments = self._moments()
@@ -66,14 +130,18 @@ class GroupReader:
 
     def follow(self, given: Mapping[str, Any]) -> Collection[str] | None:
         """Take over what has changed, and give its names; or None if it calls for other state or a refusal."""
-        values, seen = self._read(given), self._seen
+        try:
+            values, seen = self._read(given), self._seen
+        except KeyError:
+            return None
         if all(map(is_, values, seen)):
             return ()
         changed = [at for at, value in enumerate(values) if value is not seen[at]]
         changes = {self._names[at]: values[at] for at in changed}
         if not changes.keys().isdisjoint(("rounding", "state_dtype", *UNSUPPORTED)):
             return None
-        self.group.update({name: value for name, value in changes.items() if name not in SHARED})
+        checked = {name: _checked(name, value) for name, value in changes.items() if name not in SHARED}
+        self.group._options = self.group._options | checked
         for at in changed:
             seen[at] = values[at] if _is_constant(values[at]) else _UNREAD
         return changes if changes.keys() == {"lr"} or self._moments() == self.moments else None

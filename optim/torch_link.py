@@ -20,7 +20,7 @@ from .optimizer import Optimizer
 from .result import StepResult
 from .stepper import Stepper
 from .torch_groups import SHARED, GroupReader, conditions
-from .torch_state import Entry, Groups, borrowed, completed, names_in, track
+from .torch_state import Entry, Groups, borrowed, completed, is_shared, names_in, track
 from .tracked import Tracked
 
 _gradient = attrgetter("grad")
@@ -38,6 +38,8 @@ class Link:
         self._idle: list[torch.Tensor] = []
         self._entries: list[Entry] = []
         self._parameters: list[Tracked] = []
+        #: The `step` tensors that other processes count in too, by their parameter's place in `_tensors`.
+        self._shared: dict[int, torch.Tensor] = {}
         # By identity, so that a parameter that is listed twice is updated once.
         members: dict[int, tuple[torch.Tensor, str | None, GroupReader]] = {}
         for (reader, tensors), group in zip(self._groups, groups):
@@ -53,6 +55,8 @@ class Link:
             parameter.steps = entry["step"]
             for key, layout in parameter.state_layouts(reader.moments, reader.group._options).items():
                 parameter.state[key] = borrowed(entry[key], f"{key} of {parameter.label}")._replace(layout=layout)
+            if is_shared(given.get("step")):
+                self._shared[len(self._tensors)] = given["step"]
             self._tensors.append(tensor)
             self._entries.append(entry)
             self._parameters.append(parameter)
@@ -61,21 +65,44 @@ class Link:
         for places in _passes(self._parameters, self._now):
             self._passes.append((stepper := Stepper(rule, is_for_pytorch=True), places))
             stepper.add([self._parameters[at] for at in places], self._now)
-        self._has_complex = any(tensor.is_complex() for tensor in self._tensors)
+        #: A stepper counts a step in one piece with the update, so this one's `steps` tells whether one was applied.
+        self._first = self._passes[0][0] if self._passes else Stepper(rule)
+        #: Whether a gradient has come lazily conjugated or negated. Asking each one at every step would be slow.
+        self._has_lazy_gradients = False
         self._survey = Surveyor(len(self._tensors)).survey
         self._surveyed = self._survey(self._tensors) if self._tensors else None
-        #: The memory of every `step` tensor, so that one addition counts a step for all.
+        #: Each parameter's count. The unshared `step` tensors lie in it, so one addition counts a step for all.
         self._counts = np.array([parameter.steps for parameter in self._parameters], np.float64)
         self._ones = np.ones_like(self._counts)
+        #: The counts as this link left them, which shows whether someone else has written to them.
+        self._counted = self._counts.tobytes()
+        #: A step that has been counted but may have been skipped, and which parameters had a gradient in it.
         self._in_doubt: tuple[StepResult, list[bool]] | None = None
+        #: During a step: `_counted` and `_first.steps` from before it, and which parameters have a gradient.
+        self._under_way: tuple[bytes, int, list[bool]] | None = None
+        self._needs_recount = False
 
-    def publish(self, state: MutableMapping[Any, Entry]) -> None:
-        """Put the entries into `state`. This comes after the first step, so that a refused one changes nothing."""
+    def first_step(self, grad_scale: float, state: MutableMapping[Any, Entry]) -> StepResult:
+        """The entries go into `state` only once the weights have moved, so that a refused step changes nothing."""
+        try:
+            result = self.step(grad_scale)
+        except BaseException:
+            if self._first.steps:
+                self._publish(state)
+            raise
+        self._publish(state)
+        return result
+
+    def _publish(self, state: MutableMapping[Any, Entry]) -> None:
         own: dict[int, set[str]] = {}
+        steps: set[int] = set()
         with torch.inference_mode(False):
             for at, (tensor, entry, parameter) in enumerate(zip(self._tensors, self._entries, self._parameters)):
-                entry["step"] = torch.from_numpy(self._counts[at, ...])
                 live = state.setdefault(tensor, {})
+                # One tensor that was put into two entries cannot hold both counts.
+                old = None if id(live.get("step")) in steps else live.get("step")
+                entry["step"] = self._shared[at] if at in self._shared else _moved(old, self._counts[at, ...])
+                steps.add(id(entry["step"]))
                 live.clear()
                 live.update(entry)
                 own[id(tensor)] = {"step", *parameter.state}
@@ -101,8 +128,6 @@ class Link:
 
     def follow(self, groups: Groups, state: MutableMapping[Any, Entry]) -> bool:
         """Take over changed options, and say whether all else is as it was. Unless so, the link is of no more use."""
-        if self._in_doubt is not None:
-            self.settle()
         if len(groups) != len(self._groups) or self._freed or self._counts.tobytes() != self._counted:
             return False
         for group, (reader, tensors) in zip(groups, self._groups):
@@ -118,38 +143,76 @@ class Link:
             (not self._idle or all(map(is_, map(_gradient, self._idle), repeat(None))))
             and self._look_at(state) == self._state_seen
             and (not self._tensors or self._survey(self._tensors) == self._surveyed)
+            and (not self._shared or self._follow_shared())
         )
 
+    def _follow_shared(self) -> bool:
+        """Take over the steps that other processes have counted, which is much quicker than making a new link."""
+        counts = {at: step.item() for at, step in self._shared.items()}
+        if all(count == self._counts[at] for at, count in counts.items()):
+            return True
+        if not all(count >= 0 and count % 1 == 0 for count in counts.values()):
+            return False
+        for stepper, _ in self._passes:
+            stepper.forget_plan()
+        for at, count in counts.items():
+            self._counts[at] = self._parameters[at].steps = int(count)
+        self._counted = self._counts.tobytes()
+        return True
+
     def step(self, grad_scale: float) -> StepResult:
+        """Whatever this raises, the weights, their state and their counts have taken the whole step or none of it."""
         try:
-            return self._step(grad_scale)
-        except KeyboardInterrupt:
-            # It may have come between the update and its count.
-            for stepper, _ in self._passes:
-                stepper.forget_plan()
-            self._counts[:], self._in_doubt = [parameter.steps for parameter in self._parameters], None
-            self._counted: bytes = self._counts.tobytes()
-            raise
+            return self._step_and_share(grad_scale) if self._shared else self._step(grad_scale)
+        except ValueError:
+            gradients = [gradient for gradient in map(_gradient, self._tensors) if gradient is not None]
+            if self._has_lazy_gradients or not any(gradient.is_conj() or gradient.is_neg() for gradient in gradients):
+                raise
+        self._has_lazy_gradients = True
+        return self.step(grad_scale)
+
+    def _step_and_share(self, grad_scale: float) -> StepResult:
+        before = self._counts.copy()
+        with Interrupts():
+            try:
+                return self._step(grad_scale)
+            finally:
+                self.settle()
+                # Added rather than assigned, since another process may have counted in the meantime.
+                for at, step in self._shared.items():
+                    step.data.add_(int(self._counts[at] - before[at]))
 
     def _step(self, grad_scale: float) -> StepResult:
         now = self._now if grad_scale == 1.0 else self._now._replace(grad_scale=grad_scale)
         gradients = list(map(_gradient, self._tensors))
-        if self._has_complex:
-            gradients = [gradient if gradient is None else gradient.resolve_conj() for gradient in gradients]
-        if len(self._passes) == 1:
-            result = self._passes[0][0].step(gradients, now)
-        else:
-            result = self._step_in_passes(gradients, now)
+        if self._has_lazy_gradients:
+            gradients = [
+                gradient if gradient is None else gradient.resolve_conj().resolve_neg() for gradient in gradients
+            ]
         is_active = list(map(is_not, gradients, repeat(None)))
-        if all(is_active):
-            mark_written(self._tensors)
-            self._counts += self._ones
-        else:
-            mark_written(list(compress(self._tensors, is_active)))
-            self._counts += is_active
-        self._counted = self._counts.tobytes()
-        if now.limits.skip_nonfinite:
-            self._in_doubt = result, is_active
+        try:
+            self._under_way = self._counted, self._first.steps, is_active
+            if len(self._passes) == 1:
+                result = self._first.step(gradients, now)
+            else:
+                result = self._step_in_passes(gradients, now)
+            if all(is_active):
+                mark_written(self._tensors)
+                self._counts += self._ones
+            else:
+                mark_written(list(compress(self._tensors, is_active)))
+                self._counts += is_active
+            self._counted = self._counts.tobytes()
+            if now.limits.skip_nonfinite:
+                self._in_doubt = result, is_active
+        except BaseException:
+            # A signal handler can raise anything, and mostly does so between the update and its count.
+            self._needs_recount = True
+            raise
+        finally:
+            if self._needs_recount:
+                self.settle()
+            self._under_way, self._needs_recount = None, False
         return result
 
     def _step_in_passes(self, gradients: Sequence[Any], now: Conditions) -> StepResult:
@@ -164,14 +227,39 @@ class Link:
         return StepResult(0.0 if now.limits.need_norm else None)
 
     def settle(self) -> None:
-        """Take the last step out of the counts if it was skipped. This waits for its verdict."""
-        if self._in_doubt is not None:
-            result, is_active = self._in_doubt
+        """Make the counts those of the steps that have been applied. This waits for the last one's verdict."""
+        if self._under_way is not None:
+            # The step has raised, or a signal handler reads the state. In that case the step goes on and counts again.
+            counted, applied, is_active = self._under_way
+            with Interrupts():
+                self._counts[:] = np.frombuffer(counted)
+                if self._first.steps > applied:
+                    self._counts += is_active
+                    mark_written(list(compress(self._tensors, is_active)))
+                self._counted, self._in_doubt, self._needs_recount = self._counts.tobytes(), None, True
+        elif (in_doubt := self._in_doubt) is not None:
+            result, is_active = in_doubt
             if result.skipped:
+                self._uncount(is_active)
+            self._in_doubt = None
+
+    def _uncount(self, is_active: list[bool]) -> None:
+        with Interrupts():
+            # A signal handler that reads the state may have got here first.
+            if self._in_doubt is not None:
                 counted = np.frombuffer(self._counted)
                 np.copyto(self._counts, counted - is_active, where=self._counts == counted)
-                self._counted = (counted - is_active).tobytes()
-            self._in_doubt = None
+                self._counted, self._in_doubt = (counted - is_active).tobytes(), None
+
+
+def _moved(step: Any, count: np.ndarray[Any, Any]) -> torch.Tensor:
+    """A `step` tensor in the memory of `count`. One that fits stays the same object, for whoever holds it."""
+    view = torch.from_numpy(count)
+    fits = type(step) is torch.Tensor and (step.dtype, step.shape, step.device) == (view.dtype, (), view.device)
+    if not fits or step.is_inference():
+        return view
+    step.data = view
+    return step
 
 
 def _names(entry: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import cache
@@ -44,10 +45,30 @@ def track(tensor: torch.Tensor, position: int, name: str | None, reader: GroupRe
     return parameter
 
 
+def is_shared(value: Any) -> bool:
+    """Whether other processes may be using this tensor's memory. PyTorch says so of every CUDA tensor."""
+    return isinstance(value, torch.Tensor) and value.is_cpu and value.is_shared()
+
+
+def _unpacked(saved: Entry, label: str) -> Entry:
+    """An entry with 8-bit state as two tensors, where a state dict has one dict of "codes" and "scales"."""
+    entry: Entry = {}
+    for name, value in saved.items():
+        if not (isinstance(value, Mapping) and value.keys() == {"codes", "scales"}):
+            entry[name] = value
+        elif getattr(value["codes"], "dtype", None) is torch.int8:
+            entry |= {name: value["codes"], name + SCALES: value["scales"]}
+        else:
+            raise TypeError(f"{name} of {label}: got codes that were cast, expected int8")
+    return entry
+
+
 def completed(
     rule: type[Optimizer], parameter: Tracked, tensor: torch.Tensor, moments: Sequence[str], given: Entry, copy: bool
 ) -> Entry:
     """The entry as a step needs it, with `step` as an int; `given` is left alone. What fits is shared unless `copy`."""
+    # `ZeroRedundancyOptimizer` puts a state dict's entries straight into `state`, so a step can meet that form too.
+    given = _unpacked(given, parameter.label)
     found = [name for name in moments if given.get(name) is not None]
     # AMSGrad may be switched on at any time, and PyTorch's SGD does not count its steps.
     optional = ("max_exp_avg_sq", "step") if rule.counts_from_state else ("max_exp_avg_sq",)
@@ -80,6 +101,14 @@ def completed(
                 if was_coded:
                     value = _decode(value.to(tensor.device), given[name + SCALES].to(tensor.device), is_square)
                 entry[name] = _laid_out(value, tensor, layout, copy)
+    for name in () if copy else layouts:
+        if entry[name] is not given.get(name) and is_shared(given.get(name)):
+            came, own = (f"{x.dtype} with strides {x.stride()}" for x in (given[name], entry[name]))
+            warnings.warn(
+                f"{name} of {parameter.label}: got shared memory of {came}, expected {own}; "
+                f"this process goes on with a copy, which the others do not see",
+                stacklevel=2,
+            )
     replaced = {"step", *_KEEPERS, *moments, *(name + SCALES for name in moments)}
     others = {name: value for name, value in given.items() if name not in replaced}
     return entry | (deepcopy(others) if copy else others)
@@ -109,7 +138,9 @@ def _laid_out(value: Any, owner: torch.Tensor, layout: Layout, copy: bool, may_p
     if may_pair and owner.is_complex() and dtype in _COMPLEX:
         dtype, shape, strides = _COMPLEX[dtype], shape[:-1], tuple(stride // 2 for stride in strides[:-1])
     may_share = value is not None and not (copy or value.is_conj() or value.is_neg())
-    if may_share and (value.device, value.dtype, value.shape, value.stride()) == (owner.device, dtype, shape, strides):
+    fits = may_share and (value.device, value.dtype, value.shape) == (owner.device, dtype, shape)
+    # The stride of an axis with one element moves nothing.
+    if fits and all(size == 1 or came == wanted for size, came, wanted in zip(shape, value.stride(), strides)):
         return value
     result = torch.empty_strided(shape, strides, dtype=dtype, device=owner.device)
     if value is None:
@@ -187,13 +218,7 @@ def imported(rule: type[Optimizer], saved: Mapping[Any, Any], groups: Groups, ow
             continue
         if not isinstance(saved[key], Mapping):
             raise TypeError(f"state_dict['state'][{key!r}]: got {type(saved[key]).__name__}, expected a dict")
-        given: Entry = {}
-        for item, value in saved[key].items():
-            is_coded = isinstance(value, Mapping) and value.keys() == {"codes", "scales"}
-            if is_coded and getattr(value["codes"], "dtype", None) is not torch.int8:
-                raise TypeError(f"state_dict['state'][{key!r}][{item!r}]: got codes that were cast, expected int8")
-            given |= {item: value["codes"], item + SCALES: value["scales"]} if is_coded else {item: value}
-        if given:
+        if given := saved[key]:
             reader = readers[number]
             entry = completed(rule, track(tensor, position, name, reader), tensor, reader.moments, given, copy=True)
             state[tensor] = entry | {"step": torch.tensor(entry["step"], dtype=torch.float64, device="cpu")}

@@ -1,5 +1,6 @@
 """Shared by the tests of the PyTorch drop-in, which step twins with Tercet's class and with PyTorch's."""
 
+import io
 from functools import wraps
 
 import pytest
@@ -14,6 +15,8 @@ except pytest.skip.Exception as reason:
 SHAPES = [(37, 19), (19,), ()]
 #: Options that give each class all of its usual state.
 USUAL = {"Adam": {}, "AdamW": {}, "SGD": {"momentum": 0.9, "dampening": 0.2}}
+#: PyTorch takes parameters with their names from 2.6 on.
+HAS_NAMES = torch.__version__ >= (2, 6)
 
 
 def _in(*places):
@@ -43,6 +46,10 @@ def normal(seed, shape, dtype=torch.float32, place="cpu"):
 
 def weights(dtype=torch.float32, place="cpu", shapes=SHAPES):
     return [torch.nn.Parameter(normal(seed, shape, dtype, place)) for seed, shape in enumerate(shapes)]
+
+
+def named(tensors):
+    return zip("abcd", tensors) if HAS_NAMES else tensors
 
 
 def twins(name, make=weights, **options):
@@ -82,6 +89,13 @@ def assert_agree(ours, theirs):
                 close(ours.state[p][name], value)
             elif not isinstance(theirs, torch.optim.SGD):
                 assert float(ours.state[p][name]) == float(value)
+
+
+def through_a_file(state_dict, **options):
+    file = io.BytesIO()
+    torch.save(state_dict, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True, **options)
 
 
 def snapshot(opt):

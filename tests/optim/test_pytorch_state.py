@@ -1,7 +1,6 @@
 """The drop-in's `state`, its state dicts, and its copies."""
 
 import copy
-import io
 import math
 import pickle
 import weakref
@@ -10,17 +9,20 @@ from collections import defaultdict
 import pytest
 
 from tests.optim.drop_in import (
+    HAS_NAMES,
     USUAL,
     assert_agree,
     close,
     everywhere,
     give_gradients,
+    named,
     normal,
     on_cuda,
     parameters,
     pytorch,
     run,
     snapshot,
+    through_a_file,
     torch,
     twins,
     weights,
@@ -38,13 +40,6 @@ MODES = {
     "SGD": ("SGD", torch.float32, USUAL["SGD"]),
     "SGD-stochastic": ("SGD", torch.bfloat16, {"rounding": "stochastic"}),
 }
-
-
-def through_a_file(state_dict, **options):
-    file = io.BytesIO()
-    torch.save(state_dict, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True, **options)
 
 
 def successor(opt, kind, **options):
@@ -69,6 +64,22 @@ def test_held_state_tensors_stay_current():
     assert list(held) == ["step", "exp_avg", "exp_avg_sq"]
     assert held["step"].item() == 4
     close(held["exp_avg"], theirs.state[parameters(theirs)[0]]["exp_avg"])
+
+
+def test_a_held_count_stays_current_when_the_optimizer_changes():
+    opt = in_mode("float32")
+    held = opt.state[parameters(opt)[0]]["step"]
+    opt.add_param_group({"params": weights()})
+    run([opt], [4, 5])
+    assert held.item() == 6
+
+
+def test_one_count_that_is_put_into_two_entries_becomes_two():
+    opt = in_mode("float32")
+    first, second, _ = parameters(opt)
+    opt.state[second]["step"], first.grad = opt.state[first]["step"], None
+    opt.step()
+    assert [opt.state[p]["step"].item() for p in (first, second)] == [4, 5]
 
 
 def _swap_moments(opt, p, entry):
@@ -361,11 +372,11 @@ def test_a_residual_that_has_been_through_pytorch_is_dropped():
 def test_loading_keeps_what_makes_the_class_and_what_was_not_saved():
     saved = torch.optim.Adam(weights(), lr=0.3, capturable=True).state_dict()
     saved["param_groups"][0]["initial_lr"] = 0.5
-    opt = pytorch.AdamW(zip("abc", weights()), max_grad_norm=2.0)
+    opt = pytorch.AdamW(named(weights()), max_grad_norm=2.0)
     opt.load_state_dict(saved)
     expected = {"lr": 0.3, "initial_lr": 0.5, "max_grad_norm": 2.0, "decoupled_weight_decay": True, "capturable": False}
     assert expected.items() <= opt.param_groups[0].items()
-    assert opt.param_groups[0]["param_names"] == ["a", "b", "c"]
+    assert opt.param_groups[0].get("param_names") == (["a", "b", "c"] if HAS_NAMES else None)
 
 
 def test_a_group_that_is_added_after_loading_shares_the_loaded_norm():

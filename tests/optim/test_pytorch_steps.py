@@ -12,11 +12,13 @@ import pytest
 import tercet
 from tercet.devices import survey
 from tests.optim.drop_in import (
+    HAS_NAMES,
     USUAL,
     assert_agree,
     close,
     everywhere,
     give_gradients,
+    named,
     normal,
     on_cuda,
     parameters,
@@ -55,6 +57,8 @@ def test_the_signature_and_defaults_are_pytorchs(name):
 @pytest.mark.parametrize("case", CASES)
 def test_follows_pytorch_in_place(case, place):
     name, options = CASES[case]
+    if not options.keys() <= inspect.signature(getattr(torch.optim, name)).parameters.keys():
+        pytest.skip("this version of PyTorch lacks an option")
     ours, theirs = twins(name, lambda: weights(place=place), **options)
     addresses = [p.data_ptr() for p in parameters(ours)]
     run([ours, theirs], range(8))
@@ -71,9 +75,13 @@ def test_follows_pytorch_in_other_dtypes(name, dtype, place):
     assert_agree(*pair)
 
 
-def test_a_lazily_conjugated_gradient():
-    ours, theirs = twins("AdamW", lambda: weights(torch.complex64, shapes=[(5,)]))
-    gradient = normal(9, (5,), torch.complex64).conj()
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float32], ids=str)
+@pytest.mark.parametrize("earlier_steps", [0, 4])
+def test_a_lazily_conjugated_or_negated_gradient(earlier_steps, dtype):
+    ours, theirs = twins("AdamW", lambda: weights(dtype, shapes=[(5,)]))
+    run([ours, theirs], range(earlier_steps))
+    conjugated = normal(9, (5,), torch.complex64).conj()
+    gradient = conjugated if dtype.is_complex else conjugated.imag
     for opt, given in ((ours, gradient), (theirs, gradient.resolve_conj())):
         parameters(opt)[0].grad = given
         opt.step()
@@ -290,6 +298,17 @@ def test_a_backward_pass_from_before_the_step_fails(earlier_steps):
         stale.backward()
 
 
+def test_tensors_that_were_made_in_inference_mode_are_updated():
+    with torch.inference_mode():
+        pair = twins("AdamW")
+        run(pair)
+    ours, theirs = pair
+    ours.step()
+    with torch.inference_mode():
+        theirs.step()
+    assert_agree(*pair)
+
+
 @everywhere
 def test_a_channels_last_model_trains_as_with_pytorch(place):
     pair = []
@@ -297,7 +316,7 @@ def test_a_channels_last_model_trains_as_with_pytorch(place):
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.Tanh(), torch.nn.Conv2d(4, 2, 3)).double()
         model.to(place, memory_format=torch.channels_last)
-        pair.append(opt := library.AdamW(model.named_parameters(), lr=0.01))
+        pair.append(opt := library.AdamW(named(model.parameters()), lr=0.01))
         for step in range(4):
             opt.zero_grad()
             model(normal(step, (2, 3, 8, 8), torch.float64, place)).square().sum().backward()
@@ -495,12 +514,12 @@ def test_a_grad_scaler_serves_float16_weights(place):
 @pytest.mark.parametrize("make", [weights, sharing])
 @pytest.mark.parametrize("earlier_steps", [0, 4])
 def test_a_sparse_gradient_is_refused_and_changes_nothing(make, earlier_steps):
-    opt = pytorch.AdamW(zip("abcd", make()))
+    opt = pytorch.AdamW(named(make()))
     run([opt], range(earlier_steps))
     before = snapshot(opt)
     give_gradients(parameters(opt), 9)
     parameters(opt)[1].grad = parameters(opt)[1].grad.to_sparse()
-    with pytest.raises(TypeError, match="gradient of parameter 'b': got a sparse"):
+    with pytest.raises(TypeError, match=f"gradient of parameter {repr('b') if HAS_NAMES else 1}: got a sparse"):
         opt.step()
     assert snapshot(opt) == before
 
@@ -510,7 +529,7 @@ def test_a_sparse_gradient_is_refused_and_changes_nothing(make, earlier_steps):
     [
         ("capturable", True, ValueError),
         ("differentiable", True, ValueError),
-        ("lr", -1.0, ValueError),
+        ("lr", math.nan, ValueError),
         ("lr", torch.ones(2), TypeError),
         ("betas", (0.9, 1.0), ValueError),
         ("rounding", "up", ValueError),
