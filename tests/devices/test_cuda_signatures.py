@@ -13,7 +13,7 @@ from tests.emulation import cupy as stand_in
 
 CHECKED_SPECIAL_METHODS = ("__dlpack__", "__dlpack_device__", "__cuda_stream__", "__cuda_array_interface__")
 #: CuPy publishes no parameters for these.
-UNDESCRIBED = ("cupy.cuda.Graph", "cupy.cuda.Stream.null")
+UNDESCRIBED = ("cupy.cuda.Graph", "cupy.cuda.Stream.null", "cupy.cuda.Stream.ptds")
 POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 

@@ -16,10 +16,16 @@ MEMORY_BYTES = 1 << 30
 ALIGNMENT = 32
 #: A launch waits when this many are queued before it.
 QUEUE_DEPTH = 1024
+#: The handle that stands for each thread's own default stream.
+PER_THREAD = 2
 _BASE_SHIFT = 48
 
 lock = threading.RLock()
 are_threads_reversed = False
+#: The releases of CUDA that the driver supports and that CuPy was built for.
+driver_version = runtime_version = 13000
+#: What the machine lacks: "cublas", the toolkit's "headers", or cuBLAS's products of a dtype, by its name.
+absent = frozenset()
 _clock = itertools.count(1)
 _process = None
 
@@ -34,23 +40,44 @@ class CUDADriverError(RuntimeError):
 
 class _Current(threading.local):
     def __init__(self):
-        self.index = 0
-        #: For each GPU, the streams that have been entered.
-        self.streams = [[] for _ in CAPABILITIES]
+        #: The GPU whose context is current, if there is one.
+        self.context = None
+        #: What `setDevice` was last given. It counts only while no context is current.
+        self.choice = 0
+        #: The queue of this thread's default stream on each GPU.
+        self.queues = {}
+
+    @property
+    def index(self):
+        return self.choice if self.context is None else self.context.index
+
+    def bind(self):
+        """What each call does first that needs a context, even one that only destroys something."""
+        self.context = GPUS[self.index]
+        self.context.has_context = True
+        return self.context
 
 
 current = _Current()
 
 
-def gpu(index=None):
-    """A GPU, by default the current one."""
+def start():
     global _process
     _process = _process or os.getpid()
     if _process != os.getpid():
         raise CUDARuntimeError("cudaErrorInitializationError: CUDA was in use before the fork")
-    if index is not None and not 0 <= index < len(GPUS):
+    if driver_version // 1000 < runtime_version // 1000:
+        raise CUDARuntimeError("cudaErrorInsufficientDriver: the driver is too old for this runtime, or missing")
+
+
+def gpu(index=None):
+    """A GPU. By default it is the current one, which gets a context if it has none."""
+    start()
+    if index is None:
+        return current.bind()
+    if not 0 <= index < len(GPUS):
         raise CUDARuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
-    return GPUS[current.index if index is None else index]
+    return GPUS[index]
 
 
 def owner(pointer):
@@ -133,6 +160,7 @@ class Gpu:
         self.index = index
         self.capability = CAPABILITIES[index]
         self.base = (index + 1) << _BASE_SHIFT
+        self.has_context = False
         self.default = Queue(self, True)
         self.busy = set()
         self.free_bytes = MEMORY_BYTES
@@ -168,10 +196,12 @@ queues = {}
 
 
 def queue_of(handle):
-    """Handles 0 and 1 stand for the current GPU's default stream."""
+    """Handles 0, 1 and 2 stand for the current GPU's default streams."""
     device = gpu()
     if handle in (0, 1):
         return device.default
+    if handle == PER_THREAD:
+        return current.queues.setdefault(device, Queue(device, True))
     if handle not in queues:
         raise CUDARuntimeError(f"cudaErrorInvalidResourceHandle: {handle:#x} is not a stream")
     return queues[handle]

@@ -1,5 +1,7 @@
 """The emulation catches the mistakes that it is there to catch."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -124,6 +126,32 @@ def test_one_stream_sees_anothers_work_only_if_it_is_ordered_after_it(cupy, non_
     if waits:
         cupy.cuda.Stream.null.wait_event(side.record())
     assert array.item() == seen
+
+
+def test_leaving_a_with_forgets_a_stream_that_was_chosen_with_use(cupy):
+    stream = cupy.cuda.Stream().use()
+    with stream:
+        pass
+    assert cupy.cuda.get_current_stream() is cupy.cuda.Stream.null
+
+
+def test_each_thread_has_its_own_per_thread_stream(cupy):
+    array, own = cupy.zeros(1, "float32"), cupy.cuda.Stream.ptds
+    with own:
+        array.fill(1)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(array.get, own).result() == 0
+    assert array.get(own) == 1
+
+
+def test_a_thread_gets_a_context_from_a_call_that_needs_one_and_from_set_device(cupy):
+    def has_context_after(call):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: (call(), cupy.cuda.driver.ctxGetCurrent())[1] != 0).result()
+
+    runtime, events = cupy.cuda.runtime, [cupy.cuda.Event()]
+    calls = [runtime.getDevice, runtime.getDeviceCount, runtime.memGetInfo, lambda: runtime.setDevice(0), events.clear]
+    assert [has_context_after(call) for call in calls] == [False, False, True, True, True]
 
 
 def test_a_capture_records_kernels_and_refuses_the_rest(cupy):

@@ -2,14 +2,19 @@
 
 import math
 import operator
+import threading
 from types import SimpleNamespace
 
 import numpy as np
 
 from .. import driver
+from .cuda import runtime
 from .cuda.device import Device
 from .cuda.memory import MemoryPointer, UnownedMemory, _default_pool
 from .cuda.stream import _handle, get_current_stream
+
+#: In each thread, an attribute for each GPU that has a cuBLAS handle there.
+_cublas_handles = threading.local()
 
 
 def _numpy_at(address, shape, dtype, strides):
@@ -245,6 +250,26 @@ def ones(shape, dtype=float, order="C"):
     return full(shape, 1, dtype, order)
 
 
+def _start_cublas(dtype):
+    if "cublas" in driver.absent:
+        raise ImportError("libcublasLt.so: no such file")
+    if vars(_cublas_handles).get(name := str(runtime.getDevice())) is None:
+        with Device():
+            setattr(_cublas_handles, name, True)
+    if dtype.name in driver.absent:
+        raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+
+
+def _needs_cupys_own_kernel(a, b, out):
+    """CuPy copies or converts what cuBLAS cannot take as it is, and sums a single result itself."""
+    if out.ndim == 2:
+        is_direct = out.size > 1 and all(x.flags.c_contiguous or x.flags.f_contiguous for x in (a, b))
+    else:
+        is_direct = a.shape[:-2] == b.shape[:-2] and a.flags.c_contiguous and b.flags.c_contiguous and a.itemsize > 2
+    is_apart = not any(np.may_share_memory(out._values, x._values) for x in (a, b))
+    return not (is_direct and is_apart and a.size and out.flags.c_contiguous and a.dtype == b.dtype == out.dtype)
+
+
 def matmul(a, b, /, *, out=None):
     if not all(isinstance(operand, ndarray) for operand in (a, b, a if out is None else out)):
         raise TypeError("matmul takes CuPy arrays")
@@ -260,6 +285,9 @@ def matmul(a, b, /, *, out=None):
         raise TypeError("CuPy has no batched bfloat16 product")
     wide = np.float32 if dtype.kind in "fV" and dtype.itemsize == 2 else dtype
     out = ndarray(shape, dtype) if out is None else out
+    _start_cublas(dtype)
+    if "headers" in driver.absent and _needs_cupys_own_kernel(a, b, out):
+        raise RuntimeError("the CUDA toolkit's headers are missing")
     _enqueue(lambda x, y, z: _assign(z, (x.astype(wide) @ y.astype(wide)).astype(dtype)), a, b, out)
     return out
 

@@ -14,7 +14,7 @@ class Device:
 
     def __enter__(self):
         self._callers.append(runtime.getDevice())
-        return self.use()
+        return self if self._callers[-1] == self.id else self.use()
 
     def __exit__(self, *_):
         runtime.setDevice(self._callers.pop())

@@ -81,7 +81,7 @@ class MemoryPool:
         if not size:
             return MemoryPointer(UnownedMemory(0, 0, None, device.index), 0)
         size = -(-size // driver.ALIGNMENT) * driver.ALIGNMENT
-        key = device.index, stream.ptr, size
+        key = device.index, driver.queue_of(stream.ptr) if stream.ptr == driver.PER_THREAD else stream.ptr, size
         with driver.lock:
             index = self._collect()
             if is_reused := bool(self._free.get(key)):

@@ -44,8 +44,9 @@ def compileProgram(prog, options):
     if len(targets) != 1 or int(targets[0].partition("_")[2]) not in getSupportedArchs():
         program.log = "invalid value for --gpu-architecture"
         raise NVRTCError("NVRTC_ERROR_INVALID_OPTION")
+    macros = f"#define __CUDACC_VER_MAJOR__ {getVersion()[0]}\n#define __CUDA_ARCH__ {targets[0].partition('_')[2]}0\n"
     try:
-        program.binary = compiler.build_kernel(program.source) + f"\n{targets[0]}".encode()
+        program.binary = compiler.build_kernel(f"{macros}#line 1\n{program.source}") + f"\n{targets[0]}".encode()
     except compiler.CompileError as error:
         program.log = str(error)
         raise NVRTCError("NVRTC_ERROR_COMPILATION") from None

@@ -6,25 +6,36 @@ from ... import driver
 from ...driver import CUDARuntimeError
 
 __all__ = [
-    "CUDARuntimeError", "deviceSynchronize", "getDevice", "getDeviceCount", "getDeviceProperties", "memGetInfo",
-    "memcpyAsync", "memcpyDeviceToDevice", "memcpyDeviceToHost", "memcpyHostToDevice", "pointerGetAttributes",
-    "setDevice", "streamSynchronize",
+    "CUDARuntimeError", "deviceSynchronize", "driverGetVersion", "getDevice", "getDeviceCount", "getDeviceProperties",
+    "memGetInfo", "memcpyAsync", "memcpyDeviceToDevice", "memcpyDeviceToHost", "memcpyHostToDevice",
+    "pointerGetAttributes", "runtimeGetVersion", "setDevice", "streamSynchronize",
 ]  # fmt: skip
 
 memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice = 1, 2, 3
 
 
+def driverGetVersion():
+    return driver.driver_version
+
+
+def runtimeGetVersion():
+    return driver.runtime_version
+
+
 def getDeviceCount():
-    driver.gpu()
+    driver.start()
     return len(driver.GPUS)
 
 
 def getDevice():
-    return driver.gpu().index
+    driver.start()
+    return driver.current.index
 
 
 def setDevice(device):
-    driver.current.index = driver.gpu(operator.index(device)).index
+    """Since CUDA 12 this makes a context on the GPU at once."""
+    driver.current.context = driver.gpu(operator.index(device))
+    driver.current.choice = driver.current.bind().index
 
 
 def getDeviceProperties(device):
@@ -52,6 +63,7 @@ def streamSynchronize(stream):
 
 def pointerGetAttributes(ptr):
     """As in CUDA, a pointer that no GPU knows is not an error: it has type 0 and device -2."""
+    driver.gpu()
     try:
         driver.on_host(ptr, 1)
     except CUDARuntimeError:

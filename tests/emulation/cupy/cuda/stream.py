@@ -1,15 +1,32 @@
 import itertools
+import os
+import threading
 import weakref
 
 from ... import driver
 from ...driver import CUDARuntimeError
+from . import runtime
 
 _handles = itertools.count(0x1000, 0x10)
+_IS_PER_THREAD_DEFAULT = os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM") == "1"
+
+
+class _Chosen(threading.local):
+    """`use` changes a GPU's current stream but not its stack, and leaving a `with` goes back to the stack's top."""
+
+    def __init__(self):
+        default = Stream.ptds if _IS_PER_THREAD_DEFAULT else Stream.null
+        self.current = [default for _ in driver.GPUS]
+        self.stacks = [[default] for _ in driver.GPUS]
+        self.entered_gpus = []
 
 
 def get_current_stream(device_id=-1):
-    entered = driver.current.streams[driver.gpu(None if device_id == -1 else device_id).index]
-    return entered[-1] if entered else Stream.null
+    return _chosen.current[runtime.getDevice() if device_id == -1 else device_id]
+
+
+def _needs_context_to_go(owner):
+    weakref.finalize(owner, driver.current.bind).atexit = False
 
 
 def _handle(stream):
@@ -26,6 +43,7 @@ def _poll(queue, time):
 class Event:
     def __init__(self, block=False, disable_timing=False, interprocess=False):
         self._queue, self._time = driver.gpu().default, 0
+        _needs_context_to_go(self)
 
     def record(self, stream=None):
         queue = driver.queue_of(_handle(stream))
@@ -45,20 +63,21 @@ class Event:
 
 
 class Stream:
-    def __init__(self, null=False, non_blocking=False):
-        self.ptr, self.device_id = 0, -1
-        if not null:
+    def __init__(self, null=False, non_blocking=False, ptds=False):
+        self.ptr, self.device_id = driver.PER_THREAD if ptds and not null else 0, -1
+        if not null and not ptds:
             self.ptr, self.device_id = next(_handles), driver.gpu().index
             driver.queues[self.ptr] = driver.Queue(driver.gpu(), not non_blocking)
             weakref.finalize(self, driver.queues.pop, self.ptr)
+            _needs_context_to_go(self)
 
     @classmethod
     def from_external(cls, obj):
         version, pointer = obj.__cuda_stream__()
         if version != 0:
-            raise TypeError(f"__cuda_stream__() returned the unsupported version {version}")
+            raise ValueError(f"__cuda_stream__() returned the unsupported version {version}")
         stream = cls(null=True)
-        stream.ptr, stream._owner = pointer, obj
+        stream.ptr, stream.device_id, stream._owner = pointer, runtime.getDevice(), obj
         return stream
 
     def __cuda_stream__(self):
@@ -71,14 +90,20 @@ class Stream:
         return self.ptr
 
     def __enter__(self):
-        driver.current.streams[driver.local_queue_of(self.ptr).gpu.index].append(self)
+        self.use()
+        _chosen.entered_gpus.append(index := runtime.getDevice())
+        _chosen.stacks[index].append(self)
         return self
 
     def __exit__(self, *_):
-        driver.current.streams[driver.gpu().index].pop()
+        stack = _chosen.stacks[_chosen.entered_gpus.pop()]
+        stack.pop()
+        _chosen.current[runtime.getDevice() if stack[-1].device_id == -1 else stack[-1].device_id] = stack[-1]
 
     def use(self):
-        driver.current.streams[driver.local_queue_of(self.ptr).gpu.index][-1:] = [self]
+        if self.device_id not in (-1, index := runtime.getDevice()):
+            raise RuntimeError(f"the stream belongs to GPU {self.device_id}, and GPU {index} is current")
+        _chosen.current[index] = self
         return self
 
     @property
@@ -116,10 +141,12 @@ class Stream:
         queue = driver.queue_of(self.ptr)
         graph = Graph()
         graph._gpu, graph._work, queue.captured = queue.gpu, queue.captured, None
+        _needs_context_to_go(graph)
         return graph
 
 
-Stream.null = Stream(null=True)
+Stream.null, Stream.ptds = Stream(null=True), Stream(ptds=True)
+_chosen = _Chosen()
 
 
 class Graph:
