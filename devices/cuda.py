@@ -3,110 +3,71 @@
 from __future__ import annotations
 
 import ctypes
-import threading
+import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import groupby
+from math import prod
 from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import runtime
+from cupy.cuda import driver, runtime
 
 from ..kernels.dtypes import FLOATS, Array, DType
 from ..kernels.kernel import ENTRY, GROUP_SIZE, Kernel, Launch
 from ..kernels.layout import Layout
-from . import nvrtc
-from .forks import ForkGuard
+from . import cuda_advice, nvrtc
+from .cuda_turn import Turn, fork
 from .probe import is_exact
 from .protocol import Buffer, Command, Device, DeviceError, DeviceInfo, addresses_and_handles, out_of_memory
-from .registry import open_device
+from .registry import open_device, opened_devices
 from .strides import layout_of
 from .view import View
 
 _BLOCK = (GROUP_SIZE["gpu"],)
-_fork = ForkGuard("CUDA")
 
 
 def devices() -> list[Callable[[], Device]]:
-    _fork.check()
+    """It raises only where there is no GPU or no driver. A GPU that cannot be used says so when it is opened."""
+    fork.check()
     try:
         count = runtime.getDeviceCount()
     except RuntimeError as error:
+        if cuda_advice.is_driver_too_old():
+            return [_refuse_old_driver]
         raise DeviceError(f"CuPy finds no GPU ({error}); it needs an NVIDIA GPU and its driver") from None
     return [partial(_open, index) for index in range(count)]
 
 
+def _refuse_old_driver() -> Device:
+    raise cuda_advice.old_driver_error()
+
+
+def _identify(index: int) -> tuple[str, int, int]:
+    """A GPU's name, its compute capability (90 for 9.0) and its bytes of memory. Asking makes no context on it."""
+    properties = runtime.getDeviceProperties(index)
+    return properties["name"].decode(), 10 * properties["major"] + properties["minor"], properties["totalGlobalMem"]
+
+
 def _open(index: int) -> Device:
+    try:
+        name, capability, _ = _identify(index)
+    except RuntimeError as error:
+        raise DeviceError(f"the driver cannot describe GPU {index} ({error})") from None
+    cuda_advice.check_compiler(name, capability)
     try:
         return CudaDevice(index)
     except (RuntimeError, OSError, ImportError) as error:
-        raise DeviceError(
-            f"the GPU cannot run a kernel ({error}); Tercet's 'cuda12' or 'cuda13' extra, "
-            f"whichever matches the driver, installs CuPy and NVRTC"
-        ) from None
-
-
-class _ForeignStream:
-    """Another library's stream, as `Stream.from_external` takes it."""
-
-    def __init__(self, pointer: int) -> None:
-        self._pointer = pointer
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self._pointer
-
-
-class _Turn:
-    """Entered around all work on one GPU. It makes the GPU current, and gives the stream to use.
-
-    That is CuPy's current stream or, while that is the default one, PyTorch's. When it differs from the last one
-    used it first waits for that, so that Tercet's own memory is always used in order.
-    """
-
-    def __init__(self, index: int) -> None:
-        self._index = index
-        self._lock = threading.RLock()
-        self._callers: list[int] = []
-        self._last: Any = None
-        #: Gives PyTorch's current stream, once one of its tensors has been seen.
-        self.other_stream: Callable[[], int] | None = None
-
-    def __enter__(self) -> Any:
-        _fork.check()
-        self._lock.acquire()
-        self._callers.append(self._index)
-        try:
-            self._callers[-1] = runtime.getDevice()
-            if self._callers[-1] != self._index:
-                runtime.setDevice(self._index)
-            stream, last = cupy.cuda.get_current_stream(), self._last
-            if not stream.ptr and self.other_stream is not None and (pointer := self.other_stream()):
-                is_known = last is not None and last.ptr == pointer
-                stream = last if is_known else cupy.cuda.Stream.from_external(_ForeignStream(pointer))
-            if stream.ptr and stream.is_capturing():
-                raise DeviceError("the current CUDA stream is being captured into a graph, which Tercet cannot join")
-            if last is not None and last.ptr != stream.ptr:
-                stream.wait_event(last.record())
-            self._last = stream
-        except BaseException:
-            self.__exit__()
-            raise
-        return stream
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            if (caller := self._callers.pop()) != self._index:
-                runtime.setDevice(caller)
-        finally:
-            self._lock.release()
+        raise cuda_advice.opening_error(error, capability) from None
 
 
 class _KernelCall:
     __slots__ = ("arguments", "function", "grid", "held", "turn")
 
-    def __init__(self, turn: _Turn, function: Any, groups: int, table: Any, held: object) -> None:
+    def __init__(self, turn: Turn, function: Any, groups: int, table: Any, held: object) -> None:
         self.turn = turn
         self.function = function
         self.grid = (groups,)
@@ -125,17 +86,15 @@ class _KernelCall:
 class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         self.index = index
-        self.turn = _Turn(index)
+        self.turn = Turn(index)
         # A pool of its own: CuPy's would hand memory to other code while another stream still uses it.
         self._pool = cupy.cuda.MemoryPool()
-        with self.turn:
-            properties = runtime.getDeviceProperties(index)
-        self._target = nvrtc.target_for(10 * properties["major"] + properties["minor"])
-        description = f"{properties['name'].decode()}, NVRTC {nvrtc.version()}"
-        memory = properties["totalGlobalMem"]
+        self._cublas_works: dict[tuple[DType, int], bool] = {}
+        name, capability, memory = _identify(index)
+        self._target = nvrtc.target_for(capability)
         self.info = DeviceInfo(
             f"cuda:{index}",
-            description,
+            f"{name}, NVRTC {nvrtc.version()}",
             memory="device",
             schedule="gpu",
             exact=False,
@@ -202,24 +161,47 @@ class CudaDevice(Device):
                 for call in calls:
                     call.enqueue(recorder)
             finally:
-                graph = recorder.end_capture()
+                graph = [recorder.end_capture()]
+                del recorder
 
         def run(held: object = calls) -> None:
             with self.turn as stream:
-                graph.launch(stream)
+                graph[0].launch(stream)
 
+        weakref.finalize(run, self.turn.context.drop, graph).atexit = False
         return run
 
     def gemm(self, out: tuple[Buffer, Layout], a: tuple[Buffer, Layout], b: tuple[Buffer, Layout]) -> Command | None:
-        if not _suits_cublas(out[1].dtype, a[1], b[1]):
+        if not _suits_cublas(out[1], a[1], b[1]) or not self._has_cublas(out[1].dtype, min(len(out[1].shape), 3)):
             return None
 
         def run() -> None:
-            with self.turn as stream, stream:
-                multiply = cupy.dot if len(out[1].shape) == 2 else cupy.matmul
-                multiply(self._array(*a), self._array(*b), out=self._array(*out))
+            with self.turn.for_cupy():
+                self._multiply(out, a, b)
 
         return run
+
+    def _multiply(self, out: tuple[Buffer, Layout], a: tuple[Buffer, Layout], b: tuple[Buffer, Layout]) -> None:
+        multiply = cupy.dot if len(out[1].shape) == 2 else cupy.matmul
+        multiply(self._array(*a), self._array(*b), out=self._array(*out))
+
+    def _has_cublas(self, dtype: DType, axes: int) -> bool:
+        """Try a tiny product, once. The extras bring no cuBLAS, and one that is there may not suit the GPU or dtype."""
+        if (dtype, axes) not in self._cublas_works:
+            layout = Layout.dense(dtype, (8,) * axes)
+            out, zeros = ((self.allocate(layout.nbytes), layout) for _ in range(2))
+            self.write(zeros[0], bytes(layout.nbytes))
+            with self.turn.for_cupy():
+                try:
+                    self._multiply(out, zeros, zeros)
+                    self._cublas_works[dtype, axes] = True
+                except MemoryError:
+                    # There may be room the next time.
+                    return False
+                except Exception:
+                    # Each library on the way has errors of its own, and the generated kernel needs none of them.
+                    self._cublas_works[dtype, axes] = False
+        return self._cublas_works[dtype, axes]
 
     def synchronize(self) -> None:
         with self.turn as stream:
@@ -252,9 +234,15 @@ def _in_bytes(layout: Layout) -> tuple[int, int, tuple[int, ...]]:
 
 
 @lru_cache(maxsize=256)
-def _suits_cublas(dtype: DType, a: Layout, b: Layout) -> bool:
-    """Whether CuPy passes these operands on without copying one."""
+def _suits_cublas(out: Layout, a: Layout, b: Layout) -> bool:
+    """Whether CuPy passes this product straight to cuBLAS, whose sizes have 32 bits.
+
+    To copy an operand, or for a result of one element, it compiles a kernel, which needs the CUDA toolkit's headers.
+    """
+    dtype = out.dtype
     if dtype not in FLOATS or a.dtype != dtype or b.dtype != dtype:
+        return False
+    if not out.is_dense or out.size < 2 or not all(0 < n < 2**31 for n in (*a.shape, *b.shape, prod(a.shape[:-2]))):
         return False
     is_plain = all(len(x.shape) == 2 and (x.is_dense or x.permuted((1, 0)).is_dense) for x in (a, b))
     is_batch = a.shape[:-2] == b.shape[:-2] and all(len(x.shape) > 2 and x.is_dense for x in (a, b))
@@ -263,16 +251,28 @@ def _suits_cublas(dtype: DType, a: Layout, b: Layout) -> bool:
 
 def adopt_interface(array: Any) -> View:
     """The memory of an object that offers only `__cuda_array_interface__`."""
-    _fork.check()
+    fork.check()
     interface = array.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise TypeError("got a masked array, whose mask would be ignored; expected a plain one")
     address, is_read_only = interface["data"]
     layout = layout_of(np.dtype(interface["typestr"]), interface["shape"], interface.get("strides"), address)
-    device = open_device("cuda", runtime.pointerGetAttributes(address).device if address else runtime.getDevice())
+    with _any_context():
+        index = runtime.pointerGetAttributes(address).device if address else runtime.getDevice()
+    if index < 0:
+        raise ValueError(f"got the address {address:#x}, which no GPU knows; expected one in a GPU's memory")
+    device = open_device("cuda", index)
     if interface.get("stream") is not None:
-        runtime.streamSynchronize(interface["stream"])
+        # The handles of the default streams mean those of the current GPU.
+        with device.turn.context.current():  # type: ignore[attr-defined]
+            runtime.streamSynchronize(interface["stream"])
     return View(device, Buffer(array, address), layout, not is_read_only)
+
+
+def _any_context() -> AbstractContextManager[None]:
+    """Lends an open GPU's context to a thread that has none, for which CUDA would make one on GPU 0."""
+    gpus = [device for device in opened_devices() if isinstance(device, CudaDevice)]
+    return gpus[0].turn.context.current() if gpus and not driver.ctxGetCurrent() else nullcontext()
 
 
 def _send(address: int, data: bytes, stream: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,11 @@ from .meetings import Meetings
 
 def _bytes_of(view: View) -> View:
     return run_of(view, 0, view.layout.nbytes, UINT8)
+
+
+def _made_current(device: Any) -> AbstractContextManager[None]:
+    """A GPU-aware MPI works on the current GPU. This takes no lock, so other threads can use that while MPI waits."""
+    return device.turn.context.current() if device.info.name.startswith("cuda:") else nullcontext()
 
 
 class MpiRanks(Meetings):
@@ -43,7 +49,8 @@ class MpiRanks(Meetings):
         if device.info.memory == "host" or self._is_gpu_aware:
             # MPI knows nothing of the device's queue.
             device.synchronize()
-            call(self._mpi.buffer.fromaddress(buffer.address, nbytes))
+            with _made_current(device):
+                call(self._mpi.buffer.fromaddress(buffer.address, nbytes))
             return
         if self._staging.size < nbytes:
             self._staging = np.empty(nbytes, UINT8)
