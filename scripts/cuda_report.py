@@ -9,7 +9,6 @@ fit on one multiprocessor, out of the most that it can hold. `nvdisasm` reads th
 import argparse
 import itertools
 import re
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,14 +16,20 @@ import numpy as np
 
 import tercet
 from tercet import Matrix, nn
-from tercet.devices.host import NumpyDevice
 from tercet.kernels.kernel import GROUP_SIZE
 from tercet.train import recipes
 from tests import real_cupy
+from tests.cuda_sources import cuda_sources
 from tests.kernels.catalogue import WORKLOADS, values
 
 #: The threads and the bytes of shared memory on one multiprocessor. Each has 65,536 registers.
-TARGETS = {"sm_75": (1024, 64 << 10), "sm_90": (2048, 228 << 10), "sm_120": (1536, 100 << 10)}
+TARGETS = {
+    "sm_61": (2048, 96 << 10),
+    "sm_70": (2048, 96 << 10),
+    "sm_75": (1024, 64 << 10),
+    "sm_90": (2048, 228 << 10),
+    "sm_120": (1536, 100 << 10),
+}
 PRECISIONS = {
     "float32": ("float32", {}),
     "float64": ("float64", {}),
@@ -36,18 +41,6 @@ PRECISIONS = {
     "int8-state": ("float32", {"state_dtype": "int8"}),
     "bfloat16-int8-state": ("bfloat16", {"rounding": "stochastic", "state_dtype": "int8"}),
 }
-
-
-class Collector(NumpyDevice):
-    """Is planned for as a GPU is, and notes the CUDA source of each kernel that it evaluates."""
-
-    def __init__(self):
-        super().__init__()
-        self.info, self.sources = replace(self.info, name="collector", schedule="gpu"), []
-
-    def compile(self, kernel):
-        self.sources.append(kernel.source("cuda", "gpu"))
-        return kernel
 
 
 def training_step(name, device):
@@ -74,8 +67,7 @@ def kernels(pattern):
     names = {}
     for name, run in workloads():
         if re.search(pattern, name):
-            run(device := Collector())
-            for number, source in enumerate(device.sources):
+            for number, source in enumerate(cuda_sources(run)):
                 skeleton = re.search(r"(\w+), GPU schedule", source)[1].lower()
                 names.setdefault(source, f"{name}.{number}.{skeleton}")
     return names
@@ -88,25 +80,38 @@ def resident_groups(usage, target):
     return f"{fit}/{threads // size}"
 
 
+def print_table(assemble, names, targets, keep):
+    row = "{:44} {:7} {:>9} {:>7} {:>6} {:>7} {:>7}".format
+    print(row("kernel", "target", *real_cupy.Usage._fields, "groups"))
+    for (source, name), target in itertools.product(names.items(), targets):
+        ptx, cubin, report = assemble(source, target)
+        usage = real_cupy.usage(report)
+        print(row(name, target, *usage, resident_groups(usage, target)), flush=True)
+        if keep:
+            keep.mkdir(parents=True, exist_ok=True)
+            # CuPy drops a cubin's last byte, a zero, and nvdisasm refuses the file without it.
+            for suffix, content in (("cu", source.encode()), ("ptx", ptx.encode()), ("cubin", cubin + b"\0")):
+                (keep / f"{name.replace('/', '-')}.{target}.{suffix}").write_bytes(content)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", default="", metavar="REGEX", help="just the workloads whose names match")
-    parser.add_argument("--target", action="append", choices=TARGETS, help="may be repeated (default: all)")
+    parser.add_argument(
+        "--target", action="append", choices=TARGETS, help="may be repeated (default: all that NVRTC has)"
+    )
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="write each source, PTX and cubin there")
     arguments = parser.parse_args()
     if not (found := kernels(arguments.only)):
         parser.error(f"--only: got {arguments.only!r}, expected a match for one of {', '.join(dict(workloads()))}")
-    row = "{:44} {:7} {:>9} {:>7} {:>6} {:>7} {:>7}".format
-    print(row("kernel", "target", *real_cupy.Usage._fields, "groups"))
-    for (source, name), target in itertools.product(found.items(), arguments.target or TARGETS):
-        ptx, cubin, report = real_cupy.assemble(source, target)
-        usage = real_cupy.usage(report)
-        print(row(name, target, *usage, resident_groups(usage, target)), flush=True)
-        if arguments.keep:
-            arguments.keep.mkdir(parents=True, exist_ok=True)
-            # CuPy drops a cubin's last byte, a zero, and nvdisasm refuses the file without it.
-            for suffix, content in (("cu", source.encode()), ("ptx", ptx.encode()), ("cubin", cubin + b"\0")):
-                (arguments.keep / f"{name.replace('/', '-')}.{target}.{suffix}").write_bytes(content)
+    with real_cupy.child() as call:
+        if obstacle := call(real_cupy.obstacle, True):
+            parser.error(f"it needs CuPy and NVRTC: {obstacle}")
+        known = [f"sm_{capability}" for capability in call(real_cupy.back_end, "capabilities")]
+        offered = [target for target in TARGETS if target in known]
+        if unknown := [target for target in arguments.target or () if target not in offered]:
+            parser.error(f"--target: got {unknown[0]}, expected one that this NVRTC has: {', '.join(offered)}")
+        print_table(partial(call, real_cupy.assemble), found, arguments.target or offered, arguments.keep)
 
 
 if __name__ == "__main__":

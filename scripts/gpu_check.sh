@@ -7,6 +7,7 @@
 # The checkout is installed into a temporary folder, so the Python environment stays as it is.
 #
 #   PYTHON         an interpreter with setuptools, NumPy, ml_dtypes, CuPy, pytest, pytest-xdist and hypothesis;
+#                  the tests compare with CuPy's own operations, so they need cuBLAS and the toolkit's headers,
 #                  the mpi stage also needs mpi4py and an mpiexec, and the opencl stage PyOpenCL
 #   STAGE_SECONDS  the time limit of each stage (600)
 #   WORKERS        the number of test processes (the cores, up to 8)
@@ -72,9 +73,10 @@ finish() {
 }
 
 # run_tests NAME BACK_END [ARGUMENT...]: the tests whose name or device mentions the back end, which must not be missing.
+# The slow ones are among them.
 run_tests() {
-    step "$1" env TERCET_REQUIRE="$2,cupy,nvrtc${also_required:-}" "$python" -m pytest -n "$workers" -k "$2" -ra \
-        --tb=short --durations=10 -p no:cacheprovider -p no:benchmark "${@:3}"
+    step "$1" env TERCET_REQUIRE="$2,cupy,nvrtc${also_required:-}" "$python" -m pytest -n "$workers" -k "$2" -m "" \
+        -ra --tb=short --durations=10 -p no:cacheprovider -p no:benchmark "${@:3}"
 }
 
 # can_import STAGE MODULE: notes the stage as skipped if not.

@@ -5,27 +5,47 @@ import inspect
 import multiprocessing
 import os
 import re
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
 
 @contextmanager
-def child():
-    """Gives a function that calls one of this module's functions in the child."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+def child(seconds=60):
+    """Gives a function that calls one of this module's functions in the child.
+
+    Nothing can interrupt NVRTC, so a call that takes too long ends the child, and every later call fails at once.
+    """
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        has_ended = False
+
+        def call(function, *arguments):
+            nonlocal has_ended
+            if not has_ended:
+                try:
+                    return pool.apply_async(function, arguments).get(seconds)
+                except multiprocessing.TimeoutError:
+                    has_ended = True
+                    pool.terminate()
+            raise TimeoutError(f"this call to the real CuPy, or an earlier one, did not return within {seconds} s")
+
+        yield call
 
 
 def obstacle(needs_nvrtc):
     try:
-        import cupy
-
+        importlib.import_module("cupy")
         if needs_nvrtc:
-            cupy.cuda.nvrtc.getVersion()
+            back_end("version")
     except Exception as error:
         return repr(error)
     return None
+
+
+def cuda_release():
+    """The release of CUDA that CuPy was built for."""
+    from cupy.cuda import runtime
+
+    return runtime.runtimeGetVersion() // 1000
 
 
 def assemble(source, target):

@@ -24,8 +24,19 @@ typedef int flag;
 #define UNPADDED
 #define UNROLL _Pragma("unroll")
 
+/* NVRTC 12 never finishes compiling an address that goes straight from a load into the conversion below, so a step
+ * stands between them that changes no real address. Each GPU gets a spelling with which its kernels do not spill.
+ */
+#if __CUDACC_VER_MAJOR__ != 12
+#define DISGUISED(address) address
+#elif __CUDA_ARCH__ < 750
+#define DISGUISED(address) (address & ~0ull >> 1)
+#else
+#define DISGUISED(address) ((i64)(address << 1) >> 1)
+#endif
+
 /* Telling the compiler the address space saves a check at every access. */
-INLINE void *in_global_memory(i64 address) { return __cvta_global_to_generic((u64)address); }
+INLINE void *in_global_memory(u64 address) { return __cvta_global_to_generic(DISGUISED(address)); }
 
 /* Four adjacent elements. Narrow ones stay packed in one word until a lane is asked for. */
 #define QUAD(type) struct __align__(16) type##x4 { type x, y, z, w; }; \

@@ -2,24 +2,40 @@
 
 import re
 import subprocess
+import time
 from contextlib import nullcontext
 from functools import cache, partial
 
 import pytest
 
 import tercet
+from tercet.devices.probe import is_exact
 from tests import emulation, real_cupy
 from tests.backends import emulated_gpu, missing, open_backend
-from tests.kernels.catalogue import WORKLOADS, run_on_cuda, same_bits
+from tests.cuda_sources import cuda_sources
+from tests.kernels.catalogue import WORKLOADS, Workload, run_on_cuda, same_bits
 
-TARGETS = ("sm_75", "sm_90", "sm_120")
+#: Those that the installed NVRTC lacks are skipped, unless TERCET_REQUIRE names them. The first two need CUDA 12.
+TARGETS = ("sm_61", "sm_70", "sm_75", "sm_90", "sm_120")
+#: The probe runs whenever a device is opened.
+COMPILED = WORKLOADS | {"probe": Workload(is_exact)}
+#: A quick run keeps to these. They have each skeleton with its barriers, strides, gathers, narrow types and float64.
+QUICK = {"adam-float32", "adam-int8-state", "copy-strided", "sum", "gather", "product-float64", "probe", "sm_90"}
 BARRIER = "__syncthreads()"
 WARP_OR_ATOMIC_SOURCE = (
     r"__shfl|__ballot|__syncwarp|__activemask|__(all|any|match\w*|reduce\w*)_sync|warpSize|atomic[A-Z]"
 )
 WARP_OR_ATOMIC_PTX = r"\b(shfl|vote|match|redux|activemask|bar\.warp|atom|red|mma|wmma)\.|%laneid|WARP_SZ"
-each_workload = pytest.mark.parametrize("name", WORKLOADS)
-each_target = pytest.mark.parametrize("target", TARGETS)
+
+
+def each(argument, names, quick=QUICK):
+    cases = [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+    return pytest.mark.parametrize(argument, cases)
+
+
+@cache
+def sources(name):
+    return cuda_sources(COMPILED[name].run)
 
 
 @cache
@@ -38,59 +54,64 @@ def in_child():
         yield cache(call)
 
 
+@pytest.fixture
+def assemble(in_child, target):
+    if int(target.removeprefix("sm_")) not in in_child(real_cupy.back_end, "capabilities"):
+        missing(target, f"NVRTC {in_child(real_cupy.back_end, 'version')} does not build for it")
+    return lambda source: in_child(real_cupy.assemble, source, target)
+
+
 def wide_accesses(ptx, verb):
     return len(re.findall(rf"\b{verb}\.global(\.nc)?\.v4\.[fbus]32\b", ptx))
 
 
-@each_workload
+@each("name", WORKLOADS)
 def test_cuda_gives_the_bits_of_the_cpu(name):
     assert same_bits(ran(name)[0], WORKLOADS[name].run(tercet.get_device(open_backend("cpu"), reproducible=True)))
+    # So the tests below, which build nothing but with NVRTC, see the very source that runs.
+    assert ran(name)[1] == sources(name)
 
 
-@each_workload
+@pytest.mark.parametrize("name", COMPILED)
 def test_no_source_uses_warp_intrinsics_or_atomics(name):
-    assert not re.findall(WARP_OR_ATOMIC_SOURCE, "".join(ran(name)[1]))
+    assert sources(name)
+    assert not re.findall(WARP_OR_ATOMIC_SOURCE, "".join(sources(name)))
 
 
-@each_target
-@each_workload
-def test_nvrtc_compiles_to_exact_arithmetic(in_child, name, target):
-    barriers = 0
-    for source in ran(name)[1]:
-        ptx, cubin, _ = in_child(real_cupy.assemble, source, target)
+@each("target", TARGETS)
+@each("name", COMPILED)
+def test_nvrtc_compiles_to_exact_arithmetic_in_registers(assemble, name, target):
+    workload, barriers = COMPILED[name], 0
+    for source in sources(name):
+        ptx, cubin, report = assemble(source)
         assert cubin
         assert f".target {target}" in ptx
         assert not re.findall(r".*\.(?:ftz|approx|full)\b.*", ptx)
         # Without a rounding mode, the assembler may fuse a product into a sum.
         assert not re.findall(r"\b(?:mul|add|sub)\.f(?:32|64)\b.*", ptx)
         assert not re.findall(WARP_OR_ATOMIC_PTX, ptx)
-        assert WORKLOADS[name].float64 or not re.findall(r".*\.f64\b.*", ptx)
+        assert workload.float64 or not re.findall(r".*\.f64\b.*", ptx)
+        # An access that names no address space makes the GPU find it out each time.
+        assert not re.findall(r"\b(?:ld|st)\.(?:v\d\.)?[fbus]\d.*", ptx)
         for verb, macro in (("ld", "READ"), ("st", "WRITE")):
             assert wide_accesses(ptx, verb) >= len(re.findall(rf"{macro}_(?:DENSE|STRIDED)\([fiu]32, \d", source))
-        barriers += len(re.findall(r"\bbar(?:rier)?\.sync", ptx))
-    assert bool(barriers) == WORKLOADS[name].barriers
-
-
-@each_target
-@each_workload
-def test_kernels_stay_in_registers(in_child, name, target):
-    for source in ran(name)[1]:
-        ptx, _, report = in_child(real_cupy.assemble, source, target)
         assert ".local" not in ptx
         # Spills go to the stack.
-        assert real_cupy.usage(report).stack <= WORKLOADS[name].stack, report
+        assert real_cupy.usage(report).stack <= workload.stack, report
+        barriers += len(re.findall(r"\bbar(?:rier)?\.sync", ptx))
+    assert bool(barriers) == workload.barriers
 
 
-@each_target
-def test_float32_adam_moves_16_bytes_at_a_time(in_child, target):
-    ptx, _, _ = in_child(real_cupy.assemble, open_backend("cuda").adam_kernel("float32").source, target)
+@each("target", TARGETS)
+def test_nvrtc_moves_float32_adam_16_bytes_at_a_time(assemble):
+    ptx, _, _ = assemble(open_backend("cuda").adam_kernel("float32").source)
     assert wide_accesses(ptx, "ld") >= 4
     assert wide_accesses(ptx, "st") >= 3
     assert ".f64" not in ptx
 
 
 def test_the_back_end_builds_a_cubin_or_for_a_newer_gpu_ptx(in_child):
-    source, back_end = ran("fills")[1][0], partial(in_child, real_cupy.back_end)
+    source, back_end = sources("fills")[0], partial(in_child, real_cupy.back_end)
     assert back_end("build", source, back_end("target_for", 90)).startswith(b"\x7fELF")
     assert b".entry tercet_kernel" in back_end("build", source, back_end("target_for", 990))
 
@@ -98,6 +119,17 @@ def test_the_back_end_builds_a_cubin_or_for_a_newer_gpu_ptx(in_child):
 def test_an_nvrtc_error_shows_the_log_and_the_numbered_source(in_child):
     with pytest.raises(tercet.DeviceError, match=r'(?s)"nonsense" is undefined.*\n +2 int b = nonsense;'):
         in_child(real_cupy.back_end, "build", "int a;\nint b = nonsense;", "sm_90")
+
+
+def test_nvrtc_is_of_cupys_own_release_even_where_a_newer_one_is_installed_too(in_child):
+    assert in_child(real_cupy.back_end, "version").startswith(f"{in_child(real_cupy.cuda_release)}.")
+
+
+def test_a_call_that_hangs_fails_and_so_do_later_ones():
+    with real_cupy.child(seconds=0.1) as call:
+        for seconds in (600, 0):
+            with pytest.raises(TimeoutError, match="did not return"):
+                call(time.sleep, seconds)
 
 
 def without_each_barrier(source):
@@ -132,7 +164,7 @@ def finish_despite_faults():
             continue
 
 
-@pytest.mark.parametrize("name", [name for name, workload in WORKLOADS.items() if workload.barriers])
+@each("name", [name for name, workload in WORKLOADS.items() if workload.barriers], quick={"sum", "product-float64"})
 def test_removing_any_barrier_spoils_the_result(name):
     emulated_gpu()
     assert is_right_in_both_thread_orders(name)
