@@ -10,7 +10,7 @@ class _Collector(NumpyDevice):
 
     def __init__(self):
         super().__init__()
-        self.info, self.sources = replace(self.info, name="collector", schedule="gpu"), []
+        self.info, self.sources = replace(self.info, name="collector", memory="device", schedule="gpu"), []
 
     def compile(self, kernel):
         self.sources.append(kernel.source("cuda", "gpu"))

@@ -155,12 +155,12 @@ def test_gpu_aware_mpi_is_called_with_the_arrays_gpu_current_and_free_for_other_
 
 
 def test_an_array_interfaces_default_stream_is_that_of_the_arrays_gpu(cupy, far):
+    emulated_gpu()
     with cupy.cuda.Device(1):
         source, array = cupy.asarray(start := values(SIZE, "float32")), cupy.zeros(SIZE, "float32")
         side = cupy.cuda.Stream(non_blocking=True)
         with side:
             far.synchronize()
-        delay(cupy.cuda.Stream.null)
         array[...] = source
         offered = SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__)
     with cupy.cuda.Device(0):
