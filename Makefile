@@ -1,14 +1,16 @@
 # Each target installs what it needs into a virtual environment, without root.
-# ARGS is passed on, as in `make test ARGS="-n 4 -k adam"` or `make bench ARGS="--device opencl"`.
+# ARGS is passed on, as in `make test ARGS="-k adam"` or `make bench ARGS="--device opencl"`.
 
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# The tests start hundreds of interpreters, and without bytecode each would compile the package again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 comma := ,
-# The extra that suits the NVIDIA driver, if there is one.
-CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version *: *12\..*/cuda12/p; s/.*CUDA[A-Z ]* Version *: *1[3-9]\..*/cuda13/p')
+# The extra that suits the NVIDIA driver and GPUs, if there are any.
+CUDA ?= $(shell $(PYTHON) scripts/cuda_extra.py)
 # A C compiler from pip, if the system has none that runs.
 ZIG ?= $(shell for cc in "$$CC" cc gcc clang; do $$cc --version >/dev/null 2>&1 && exit; done; echo ziglang)
 
@@ -16,19 +18,23 @@ EXTRAS_demo = opencl
 EXTRAS_dev = $(if $(filter cuda12,$(CUDA)),test,dev)
 EXTRAS_bench = bench
 
-.PHONY: demo test lint api bench setup opencl-driver clean
+.PHONY: demo test test-slow lint api bench setup opencl-driver clean
 .NOTPARALLEL:
 
 demo: $(VENV)/has-demo opencl-driver
 	$(BIN)/tercet demo $(ARGS)
 
 test: $(VENV)/has-dev opencl-driver
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/has-dev opencl-driver
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/python scripts/typecheck.py
+	$(BIN)/python scripts/typecheck.py --platform win32
 
 # Records additions to the public surface, in its pinned list and in docs/api.md.
 api: $(VENV)/has-dev
@@ -54,4 +60,4 @@ $(VENV)/has-%: setup.cfg pyproject.toml | $(BIN)/pip
 	@touch $@
 
 clean:
-	rm -rf .venv build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-platforms build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache

@@ -7,6 +7,7 @@ and `run(arguments)` returns the exit status. For bad input it raises one of `_U
 from __future__ import annotations
 
 import argparse
+import errno
 import io
 import os
 import sys
@@ -75,13 +76,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as interrupt:
         end_job(interrupt, partial(print, _line_for(interrupt, None), file=sys.stderr))
         return aborts.status_for(interrupt)
-    except BrokenPipeError:
-        _drop_unwritable_output()
-        return _PIPE_CLOSED
     except _USER_ERRORS as error:
         _drop_unwritable_output()
+        if _is_closed_pipe(error):
+            return _PIPE_CLOSED
         end_job(error, partial(print, _line_for(error, rank_of_process()), file=sys.stderr))
         return 1
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    """Windows calls it an invalid argument. An error about any other output would name its file."""
+    is_unnamed = isinstance(error, OSError) and error.errno == errno.EINVAL and error.filename is None
+    return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and is_unnamed)
 
 
 def _line_for(error: BaseException, rank: int | None) -> str | None:

@@ -37,7 +37,7 @@ from .signals import StopSignals
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [[IN] OUT] --data PATH [options]"
     add = parser.add_argument
-    add("first", nargs="?", metavar="IN", help="starting weights: an archive, or a safetensors, .npz or JSON file")
+    add("first", nargs="?", metavar="IN", help="starting weights: an archive, safetensors or their index, .npz or JSON")
     add("second", nargs="?", metavar="OUT", help="an archive; or only the weights, if it ends in .npz or .json")
     options.add_shared_arguments(parser)
     add("--optimizer", type=str.lower, choices=recipes.OPTIMIZERS, help="(default: sgd)")

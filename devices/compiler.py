@@ -32,8 +32,9 @@ _FLAGS = (
     "-shared", "-w",
 )  # fmt: skip
 _IS_WINDOWS = sys.platform == "win32"
-# c/windows.h says why nothing is linked there.
-_LINKING = ("-nostdlib", "-fno-stack-protector") if _IS_WINDOWS else ("-fPIC", "-pthread", "-lm")
+# c/windows.h says why nothing is linked there. Older MinGW cannot put AVX-512's registers into an unwind table.
+_WINDOWS_FLAGS = ("-nostdlib", "-fno-stack-protector", "-fno-asynchronous-unwind-tables")
+_SYSTEM_FLAGS = _WINDOWS_FLAGS if _IS_WINDOWS else ("-fPIC", "-pthread", "-lm")
 _SUFFIX = ".dll" if _IS_WINDOWS else ".so"
 _ADVICE = "install gcc or clang, set CC to a C compiler, or install Tercet's 'ziglang' extra"
 
@@ -57,7 +58,7 @@ class Compiler(NamedTuple):
     stamp: str
 
     def _entry(self, source: str) -> CacheEntry:
-        return CacheEntry(_SUFFIX, source, *self.command, *_FLAGS, *_LINKING, self.stamp, processor.identity()[1])
+        return CacheEntry(_SUFFIX, source, *self.command, *_FLAGS, *_SYSTEM_FLAGS, self.stamp, processor.identity()[1])
 
     def load(self, source: str) -> ctypes.CDLL:
         source = c_source("windows.h") + source if _IS_WINDOWS else source
@@ -87,7 +88,7 @@ class Compiler(NamedTuple):
             # Under pythonw, each build would open a console window.
             options["creationflags"] = subprocess.CREATE_NO_WINDOW
         paths = (path.name if _IS_WINDOWS else str(path) for path in (library, code))
-        command = [*self.command, *_FLAGS, "-o", *paths, *_LINKING]
+        command = [*self.command, *_FLAGS, "-o", *paths, *_SYSTEM_FLAGS]
         done = subprocess.run(
             command,
             stdin=subprocess.DEVNULL,

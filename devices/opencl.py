@@ -44,7 +44,8 @@ _by_queue: weakref.WeakValueDictionary[int, OpenCLDevice] = weakref.WeakValueDic
 _recent: deque[OpenCLDevice] = deque(maxlen=8)
 _opening = threading.Lock()
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def _uses_driver(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -22,7 +22,10 @@ Backend: TypeAlias = Callable[[], Sequence[Callable[[], Device]]]
 
 ENTRY_POINT_GROUP = "tercet.backends"
 _NEEDS = {
-    "cuda": "CuPy cannot be imported ({}); install Tercet's 'cuda12' or 'cuda13' extra, whichever matches the driver",
+    "cuda": (
+        "CuPy cannot be imported ({}); install Tercet's 'cuda12' or 'cuda13' extra "
+        "(13 needs a driver for CUDA 13 and compute capability 7.5 or more)"
+    ),
     "opencl": "PyOpenCL cannot be imported ({}); install Tercet's 'opencl' extra",
 }
 

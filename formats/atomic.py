@@ -153,7 +153,7 @@ def writing(file: Any) -> Iterator[BinaryIO | Sink]:
         yield (sink := Sink(file))
         sink.flush()
     elif is_special(path := os.fsdecode(file)):
-        with os_errors_naming(path), open(path, "wb") as stream:
+        with os_errors_naming(path), when_free(partial(open, mode="wb"), path) as stream:
             yield Sink(stream)
     else:
         with replacing(path) as out:

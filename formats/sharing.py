@@ -16,9 +16,9 @@ _PATIENCE_SECONDS = 5.0
 _IN_USE = (5, 32, 33)
 
 
-def _may_be_in_use(error: PermissionError, path: str) -> bool:
-    # `open` gives no such code, and fails in the same way for a folder.
-    return getattr(error, "winerror", None) in _IN_USE or (sys.platform == "win32" and not os.path.isdir(path))
+def _may_be_in_use(error: PermissionError) -> bool:
+    # `open` gives no such code.
+    return getattr(error, "winerror", None) in _IN_USE or sys.platform == "win32"
 
 
 def when_free(call: Callable[..., _T], *paths: str) -> _T:
@@ -28,8 +28,11 @@ def when_free(call: Callable[..., _T], *paths: str) -> _T:
         try:
             return call(*paths)
         except PermissionError as error:
-            if not _may_be_in_use(error, paths[-1]):
+            if not _may_be_in_use(error):
                 raise
+            # Windows refuses a folder in the same words.
+            if os.path.isdir(paths[-1]):
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), paths[-1]) from None
             if time.monotonic() >= deadline:
                 reason = f"Still open in a program after {_PATIENCE_SECONDS:g} s, or protected; the file is unchanged"
                 raise PermissionError(errno.EACCES, reason, paths[-1]) from None

@@ -125,6 +125,14 @@ def need(module):
         missing(module, error)
 
 
-def on(*names):
-    """Run a test that takes `device` on these back ends only. Each new OpenCL kernel costs most of a second."""
-    return pytest.mark.parametrize("device", names, indirect=True)
+def on(*names, slow=()):
+    """Run a test that takes `device` on these back ends only, and on the `slow` ones among the slow tests.
+
+    Each new OpenCL kernel costs most of a second.
+    """
+    return pytest.mark.parametrize("device", [*names, *map(slowly, slow)], indirect=True)
+
+
+def slowly(*values):
+    """One case of a parametrized test, which goes with the slow tests."""
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -6,6 +6,7 @@ from tests.backends import need, on
 from tests.ranks import mpiexec
 
 
+@pytest.mark.slow
 @on("cpu")
 def test_two_ranks_are_timed_beside_one_and_beside_pytorch(device):
     mpiexec(), need("torch")

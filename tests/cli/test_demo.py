@@ -26,11 +26,12 @@ def test_every_usable_device_learns_and_exact_ones_have_the_expected_checksums()
         for name in ("cpu", pocl):
             assert rows[name, run.model][1:] == [run.checksum, run.checksum, "same"]
         _, checksum, expected, verdict = rows["numpy", run.model]
-        assert checksum != expected == run.checksum and verdict == "other (not exact)"
+        # Whether NumPy's products happen to give the same bits depends on the processor.
+        assert (expected, verdict) == (run.checksum, "same" if checksum == expected else "other (not exact)")
     assert all(float(accuracy) > {"mlp": 95, "cnn": 75}[model] for (_, model), (accuracy, *_) in rows.items())
 
 
-def test_an_exact_device_with_other_weights_is_a_failure(monkeypatch, capsys):
+def test_only_an_exact_device_with_other_weights_is_a_failure(monkeypatch, capsys):
     open_backend("cpu")
     mlp, cnn = runs.RUNS
     monkeypatch.setattr(runs, "RUNS", (mlp._replace(epochs=1), cnn))
@@ -38,6 +39,8 @@ def test_an_exact_device_with_other_weights_is_a_failure(monkeypatch, capsys):
     out, err = capsys.readouterr()
     assert [row[-1] for row in ROW.findall(out)] == ["WRONG", "same"]
     assert "other weights" in err and "bit for bit" not in out
+    assert cli.main(["demo", "--device", "numpy"]) == 0
+    assert ROW.findall(capsys.readouterr().out)[0][-1] == "other (not exact)"
 
 
 @pytest.mark.parametrize("kind", [tercet.DeviceError, FloatingPointError])

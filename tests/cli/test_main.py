@@ -42,7 +42,6 @@ def test_a_bad_setting_gives_no_traceback():
     assert done.stderr.startswith("tercet: error: ") and "TERCET_NUM_THREADS" in done.stderr
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX pipes")
 @pytest.mark.parametrize("words", [["--version"], ["demo", "--device", "numpy"]])
 def test_a_closed_pipe_ends_it_quietly(words):
     reader, writer = os.pipe()

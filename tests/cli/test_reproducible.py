@@ -16,7 +16,7 @@ from tercet.conformance import runs
 from tercet.devices import registry
 from tercet.devices.cpu import CpuDevice
 from tercet.matrix import products
-from tests.backends import missing, need, open_backend
+from tests.backends import missing, need, open_backend, slowly
 from tests.cli.training import DATA, bits
 from tests.processes import run_python
 
@@ -65,7 +65,7 @@ def test_any_thread_count(command, run, threads):
 # The emulation runs cnn under the GPU schedule, and builds its kernels far sooner than PoCL does.
 @pytest.mark.parametrize(
     ("device", "run"),
-    [("pocl", MLP), ("pocl", CNN), ("pocl-gpu", MLP), ("cuda", MLP), ("cuda", CNN)],
+    [("pocl", MLP), ("pocl", CNN), slowly("pocl-gpu", MLP), ("cuda", MLP), ("cuda", CNN)],
     indirect=["device"],
     ids=lambda value: getattr(value, "model", value),
 )
@@ -76,6 +76,7 @@ def test_a_run_moves_to_another_device_and_back_within_its_epochs(command, inter
     assert command("train out.safetensors --resume")["checksum"] == run.checksum
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("command")
 def test_clang_gives_what_the_default_compiler_does():
     if not shutil.which("clang"):

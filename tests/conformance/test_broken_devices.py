@@ -53,6 +53,7 @@ def test_a_fault_fails_a_quick_case(fault, name, complaint):
     assert complaint in result.failure
 
 
+@pytest.mark.slow
 def test_memory_that_is_merely_dirty_passes():
     results = conformance.run(broken.FullOfNaN())
     assert len(results) == len(conformance.cases())

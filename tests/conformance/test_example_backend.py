@@ -4,10 +4,13 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.backends import missing
 from tests.project.checkout import ROOT
 
 
+@pytest.mark.slow
 def test_the_example_registers_by_entry_point_and_passes(tmp_path):
     if shutil.which("cc") is None:
         missing("cpu", "cc is not on the PATH")

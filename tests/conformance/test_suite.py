@@ -24,20 +24,35 @@ _INEXACT = "protocol|float64|float32-(in-a-kernel|arithmetic|functions|sum-|norm
 
 
 def chosen(backend):
-    if backend == "numpy" or os.environ.get("TERCET_TEST_FULL") == "1":
+    if os.environ.get("TERCET_TEST_FULL") == "1":
         return FULL
     pattern = {"pocl-gpu": _GPU_SCHEDULE, "rusticl": _INEXACT}.get(backend, "")
     return [case for case in QUICK if re.search(pattern, str(case))]
 
 
-def features(backend):
-    return dict.fromkeys(case.feature for case in chosen(backend))
+#: The numpy device compiles nothing, so it can afford the rest of the full form too.
+BEYOND_QUICK = [case for case in FULL if not case.quick]
 
 
-@pytest.mark.parametrize(("backend", "feature"), [(name, feature) for name in OPENERS for feature in features(name)])
+def features(cases):
+    return dict.fromkeys(case.feature for case in cases)
+
+
+@pytest.mark.parametrize(
+    ("backend", "feature"), [(name, feature) for name in OPENERS for feature in features(chosen(name))]
+)
 def test_a_device_passes(backend, feature):
-    device = open_backend(backend)
-    results = [case.run(device) for case in chosen(backend) if case.feature == feature]
+    assert_passes(open_backend(backend), chosen(backend), feature)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("feature", features(BEYOND_QUICK))
+def test_the_numpy_device_passes_the_full_form(feature):
+    assert_passes(open_backend("numpy"), BEYOND_QUICK, feature)
+
+
+def assert_passes(device, cases, feature):
+    results = [case.run(device) for case in cases if case.feature == feature]
     assert not [f"{result.case}: {result.failure}" for result in results if not result.passed]
     if device.info.exact:
         assert {result.same_bits for result in results} - {None} == {True}

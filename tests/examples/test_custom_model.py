@@ -26,6 +26,7 @@ def run_example(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @on("cpu")
 def test_it_reaches_86_percent_on_fashion_mnist(device):
     if not FASHION_MNIST.is_dir():
@@ -35,7 +36,7 @@ def test_it_reaches_86_percent_on_fashion_mnist(device):
     assert float(re.findall(r"test accuracy ([\d.]+)%", done.stdout)[-1]) >= 86
 
 
-@on("numpy", "rusticl", "opencl-gpu", "cuda")
+@on("numpy", "opencl-gpu", "cuda", slow=["rusticl"])
 def test_another_device_learns_what_the_cpu_does(device, example, capsys):
     labels = np.arange(70) % 3
     x = normal(0, (70, 20)) + np.eye(20, dtype="float32")[labels]

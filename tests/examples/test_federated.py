@@ -2,6 +2,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 import tercet
 from tests.backends import missing, on
 from tests.cli.training import TRAIN, write_data
@@ -14,6 +16,7 @@ def run_example(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @on("cpu")
 def test_accuracy_rises_over_three_rounds_of_two_clients_on_fashion_mnist(device):
     if not FASHION_MNIST.is_dir():

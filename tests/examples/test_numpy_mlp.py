@@ -16,7 +16,7 @@ def run_example(*arguments):
     return subprocess.run([sys.executable, ROOT / "examples/numpy_mlp.py", *arguments], capture_output=True, text=True)
 
 
-@on("cpu", "pocl")
+@on("cpu", slow=["pocl"])
 def test_it_reaches_85_percent_on_fashion_mnist(device):
     if not FASHION_MNIST.is_dir():
         missing("fashion-mnist", "install Debian's dataset-fashion-mnist")

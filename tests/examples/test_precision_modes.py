@@ -1,11 +1,14 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.backends import missing, open_backend
 from tests.examples.test_numpy_mlp import FASHION_MNIST
 from tests.project.checkout import ROOT
 
 
+@pytest.mark.slow
 def test_compact_modes_keep_up_with_float32_over_one_epoch():
     open_backend("cpu")
     if not FASHION_MNIST.is_dir():

@@ -1,5 +1,7 @@
 """Optimizers over real ranks. The cases are in the modules beside this one."""
 
+import pytest
+
 from tests import emulation
 from tests.backends import need, open_backend
 from tests.mpi.cases import run_cases
@@ -23,20 +25,24 @@ def test_two_ranks(tmp_path):
     run_cases(2, tmp_path, "steps")
 
 
+@pytest.mark.slow
 def test_three_ranks(tmp_path):
     run_cases(3, tmp_path, "steps", "saving", "refusals")
 
 
+@pytest.mark.slow
 def test_four_ranks(tmp_path):
     more = ["steps.each_rank_keeps_its_share_of_the_state", "saving.any_number_of_ranks_goes_on"]
     run_cases(4, tmp_path, *CORE, *CUTS, *more)
 
 
+@pytest.mark.slow
 def test_torch_tensors(tmp_path):
     need("torch")
     run_cases(2, tmp_path, "libraries.torch_tensors", "libraries.torch_tensors_tied_later")
 
 
+@pytest.mark.slow
 def test_pocl(tmp_path):
     open_backend("pocl")
     layouts = ["steps.strided_parameters", "steps.mixed_devices_and_dtypes"]
@@ -44,6 +50,7 @@ def test_pocl(tmp_path):
     run_cases(2, tmp_path, *CORE, *CUTS, *layouts, *own, backend="pocl")
 
 
+@pytest.mark.slow
 def test_cuda(tmp_path):
     open_backend("cuda")
     # These need a second GPU and an MPI that takes device memory, which only the emulation is sure to have.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tercet
-from tests.backends import on, open_backend
+from tests.backends import on, open_backend, slowly
 from tests.mpi import sessions
 from tests.ranks import run_ranks
 
@@ -62,7 +62,7 @@ for group in (cut_before(3), cut_before(2), world):
 GROUPS = {1: slice(3, 4), 2: slice(0, 2), 3: slice(0, 3), 4: slice(0, 4)}
 
 
-@on("cpu", "pocl")
+@on("cpu", slow=["pocl"])
 def test_one_to_four_ranks_train_as_one_process_does(device, tmp_path):
     name = device.info.name
     # This comes first, so that the ranks find its kernels in the cache.
@@ -152,7 +152,7 @@ session.finish()
 """
 
 
-@pytest.fixture(scope="module", params=["cpu", "pocl"])
+@pytest.fixture(scope="module", params=["cpu", slowly("pocl")])
 def endings(request, tmp_path_factory):
     folder, name = tmp_path_factory.mktemp("endings"), open_backend(request.param).info.name
     return found_by_ranks(3, folder, f"DEVICE = {name!r}" + ENDINGS), folder

@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
+from tests.backends import need
 from tests.project.pages import PAGES, code_of
+from tests.ranks import mpiexec
 
 
 def run_page(page, folder):
@@ -16,6 +18,10 @@ def run_page(page, folder):
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_in_a_page_runs(page, tmp_path):
+    if "import torch" in code_of(page):
+        need("torch")
+    if "Communicator(" in code_of(page):
+        mpiexec()
     done = run_page(page, tmp_path)
     assert done.returncode == 0, done.stderr
 

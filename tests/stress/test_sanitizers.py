@@ -7,6 +7,7 @@ from tests.backends import missing
 from tests.stress.loads import IS_FULL
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sanitize.BUILDS)
 def test_the_pool_and_the_generated_c_are_clean(name, monkeypatch, pytestconfig):
     if sanitize.runtime_of(sanitize.BUILDS[name]) is None:

@@ -20,7 +20,7 @@ from tests.train.sessions import Log, at, batches, bits, fail, hooked, mlp, pois
 STEP, COMPLETED, STOPPED, ERROR = State.STEP_COMPLETED, State.COMPLETED, State.STOPPED, State.ERROR
 
 
-@on("cpu", "pocl", "cuda")
+@on("cpu", "cuda", slow=["pocl"])
 def test_replay_equals_eager_with_a_schedule_dropout_a_short_batch_and_a_resume(device, tmp_path):
     data, eager_log, log = batches(4, 4, 4, 4, 3) * 3, Log(), Log()
     eager, whole, first = session(device, record=False, seed=5), session(device, seed=5), session(device, seed=5)
