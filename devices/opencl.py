@@ -252,9 +252,10 @@ class OpenCLDevice(Device):
         except cl.Error as error:
             raise compile_error(self.info.name, str(error), source) from None
         entry, size = cl.Kernel(built, ENTRY), GROUP_SIZE[self.info.schedule]
-        # A kernel that needs many registers can have a lower limit than its device.
+        # A kernel that needs many registers can have a lower limit than its device. Mesa 22 answers with its SIMD
+        # width instead and runs whole groups all the same, so there it is left to the launch to fail.
         limit = entry.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.queue.device)
-        if limit < size:
+        if limit < size and "rusticl" not in self.info.description:
             raise DeviceError(
                 f"device {self} ({self.info.description}) runs this kernel in groups of at most {limit} work-items, "
                 f"and Tercet needs {size}; use another device"

@@ -94,7 +94,7 @@ bridge() {
     x86_64-w64-mingw32-gcc -o "$1" -DCOMMAND="$(printf '"%s",' "${@:2}")" scripts/platforms/wine_compiler.c
 }
 install_windows() {
-    apt_install wine wine64 gcc-mingw-w64-x86-64-win32 clang lld
+    apt_install wine wine64 gcc-mingw-w64-x86-64-win32 clang lld dataset-fashion-mnist
     # This MinGW is old, but unlike the others it runs inside Wine, and so meets Windows' paths.
     conda_install "$1/python" --platform win-64 python=3.11 m2w64-gcc
     # Later releases of NumPy call functions that Wine 8 lacks.
@@ -118,6 +118,8 @@ check_windows() {
         check "Windows: zig" 10 WINEPATH="Z:$1/zig" "${checksums[@]}" "by cc"
         check "Windows: native gcc" 10 WINEPATH="Z:$native" "${checksums[@]}" "by cc"
         check "Windows: no FMA" 10 WINEPATH="Z:$1/gcc" CC="gcc -march=x86-64" "${checksums[@]}" "x86-64"
+        check "Windows: Fashion-MNIST" 10 WINEPATH="Z:$1/gcc" "${wine[@]}" examples/numpy_mlp.py \
+            Z:/usr/share/datasets/fashion-mnist --device cpu
         for compiler in gcc clang; do
             check "Windows: conformance, $compiler" 15 WINEPATH="Z:$1/$compiler" "${wine[@]}" \
                 -m tercet conformance --device cpu
