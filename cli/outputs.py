@@ -53,7 +53,13 @@ class Output:
             kept = {name: value for name, value in kept.items() if name == "test_loss"}
         save(file, session.model, metadata=kept, format=self._format)
 
-    def finish(self, session: TrainingSession, metadata: Mapping[str, Any]) -> None:
+    def finish(self, session: TrainingSession, metadata: Mapping[str, Any], has_trained: bool) -> None:
+        if self._keeps_checkpoint and not has_trained and self.checkpoint != self.path:
+            # A restart after the end. OUT may have been replaced since, and is written only if the run never got to it.
+            is_written = os.path.exists(self.path) and os.path.getmtime(self.path) >= os.path.getmtime(self.checkpoint)
+            if session.rank == 0 and not is_written:
+                self._save_weights(self.path, session, metadata)
+            return
         if self.checkpoint == self.path or self._keeps_checkpoint:
             session.save(self.checkpoint, metadata)
         if self.checkpoint != self.path and session.rank == 0:

@@ -40,8 +40,14 @@ class StopSignals:
     def sigterm_as_ctrl_c(self) -> Iterator[None]:
         # A program that calls the command with a handler of its own, or ignores the signal, keeps that choice.
         is_free = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        with _handling([signal.SIGTERM] if is_free else [], self._terminate):
-            yield
+        usual = sys.unraisablehook
+        # `check` makes up for an exception that is lost in a finalizer, so its traceback need not be shown.
+        sys.unraisablehook = lambda lost: None if lost.exc_type is aborts.Terminated else usual(lost)
+        try:
+            with _handling([signal.SIGTERM] if is_free else [], self._terminate):
+                yield
+        finally:
+            sys.unraisablehook = usual
 
     @contextmanager
     def training(self) -> Iterator[None]:

@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from ..formats.calls import read_weights
 from ..train import ProgressBar, recipes
 from ..train.batches import Batches, Examples
 from ..train.checksum import checksum
@@ -88,6 +89,8 @@ def _run(arguments: argparse.Namespace, communicator: Communicator | None, signa
     settings = replace(settings, lr=optimizer.lr, model=settings.model or task.name)
     batches = Batches(task.train, settings.batch_size, settings.seed, settings.splits, settings.split)
     record = asdict(settings) | {"start": start and os.path.realpath(start), "data_checksum": _checksum(task.train)}
+    if arguments.auto_resume and start is not None and os.path.exists(start):
+        record["start_checksum"] = _checksum_of_weights(start)
     if communicator is not None:
         # Paths may differ between machines.
         facts = {name: repr(value) for name, value in record.items() if name not in ("data", "model", "start")}
@@ -103,11 +106,16 @@ def _run(arguments: argparse.Namespace, communicator: Communicator | None, signa
             earlier = checkpoint.metadata["run"]
             if earlier.get("data_checksum") != record["data_checksum"]:
                 raise ValueError(f"{settings.data!r}: got other data than the run in {checkpoint.path!r} trained on")
+            if len({each["start_checksum"] for each in (earlier, record) if "start_checksum" in each}) > 1:
+                raise ValueError(
+                    f"IN: {start!r} has other weights than the run in {checkpoint.path!r} started from; "
+                    f"delete that file, or choose another OUT, to start a new run"
+                )
             session.load(checkpoint.path)
             _check_position(session.step, len(batches), settings.epochs, checkpoint.path, output)
             session.metadata = {}
             if checkpoint.path == output.checkpoint:
-                record["start"] = earlier.get("start")
+                record |= {name: earlier[name] for name in ("start", "start_checksum") if name in earlier}
         metadata = {
             "examples": len(batches.rows),
             "labels": task.labels,
@@ -191,6 +199,13 @@ def _checksum(examples: Examples) -> str:
     return f"{zlib.crc32(y, zlib.crc32(x)):08x}"
 
 
+def _checksum_of_weights(path: str) -> str:
+    total = 0
+    for array in read_weights(path).values():
+        total = zlib.crc32(array.tobytes(), total)
+    return f"{total:08x}"
+
+
 def _train(
     session: TrainingSession,
     batches: Batches,
@@ -218,7 +233,7 @@ def _train(
             if output is not None and session.step < last:
                 session.save(output.checkpoint, scored)
             elif output is not None:
-                output.finish(session, scored)
+                output.finish(session, scored, has_trained)
             saved = session.step
             if has_trained:
                 report(f"{name}: {seconds[-1]:.2f} s, {score}")

@@ -61,7 +61,7 @@ class Compiler(NamedTuple):
         return CacheEntry(_SUFFIX, source, *self.command, *_FLAGS, *_SYSTEM_FLAGS, self.stamp, processor.identity()[1])
 
     def load(self, source: str) -> ctypes.CDLL:
-        source = c_source("windows.h") + source if _IS_WINDOWS else source
+        source = c_source("fma.h", "windows.h") + source if _IS_WINDOWS else source
         entry = self._entry(source)
         cached = entry.find()
         if cached is not None:
@@ -83,8 +83,9 @@ class Compiler(NamedTuple):
         code.write_text(source, encoding="utf-8")
         options: dict[str, Any] = {}
         if sys.platform == "win32":
-            # MinGW cannot open a path with letters outside the system's code page, which a user's name may have.
-            options = {"cwd": folder, "env": os.environ | dict.fromkeys(("TMPDIR", "TMP", "TEMP"), ".")}
+            # MinGW cannot take a path with letters outside the system's code page, and finds its own DLLs by the PATH.
+            search = os.pathsep.join([os.path.dirname(self.command[0]), os.environ.get("PATH", "")])
+            options = {"cwd": folder, "env": os.environ | {"PATH": search}}
             # Under pythonw, each build would open a console window.
             options["creationflags"] = subprocess.CREATE_NO_WINDOW
         paths = (path.name if _IS_WINDOWS else str(path) for path in (library, code))
@@ -111,8 +112,12 @@ def _stamp(path: str) -> str:
 
 
 def _words(command: str) -> list[str]:
-    """On Windows a backslash separates folders, and escapes nothing."""
-    return shlex.split(command.replace("\\", "\\\\") if _IS_WINDOWS else command)
+    """On Windows only double quotes are special: backslashes and apostrophes are parts of paths."""
+    words = shlex.shlex(command, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    if _IS_WINDOWS:
+        words.escape, words.quotes = "", '"'
+    return list(words)
 
 
 def _command(path: str) -> tuple[str, ...]:

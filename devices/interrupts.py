@@ -6,6 +6,7 @@ Python runs a handler between any two lines, and a handler may raise: Ctrl-C's d
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +20,8 @@ except ImportError:
     import signal
 
 #: How many presses of Ctrl-C it takes to interrupt at once: the data source, a callback, and anything else.
-#: Other signals wait only with NEVER, so that a user's code can still be timed out by an alarm.
+#: SIGTERM waits as a first press does, however often it comes. Other signals wait only with NEVER, so that a user's
+#: code can still be timed out by an alarm.
 AT_ONCE, WHEN_REPEATED, NEVER = 1, 2, 1 << 62
 
 _SIGNALS = sorted(signal.valid_signals())
@@ -116,10 +118,22 @@ class Interrupts:
 
 
 def _catch(block: Interrupts, handler: Callable[[int, Any], object], number: int, frame: Any) -> None:
-    if not block._is_open or (number != signal.SIGINT and block.patience != NEVER):
+    waits = number == signal.SIGINT or block.patience > (AT_ONCE if number == signal.SIGTERM else WHEN_REPEATED)
+    if not (block._is_open and waits):
         handler(number, frame)
         return
     block.caught[number] = partial(handler, number, frame)
     block._presses += number == signal.SIGINT
     if block._presses >= block.patience:
         block.deliver()
+
+
+def _close_in_child() -> None:
+    """A child that is forked during a block may never reach its end, and would ignore its signals for ever."""
+    for block in reversed(Interrupts._active):
+        block.caught.clear()
+        block.__exit__(None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_child)

@@ -248,7 +248,7 @@ class OpenCLDevice(Device):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
-                built = cl.Program(self._context, source).build(self._options, devices=[self.queue.device])
+                built = self._build(source)
         except cl.Error as error:
             raise compile_error(self.info.name, str(error), source) from None
         entry, size = cl.Kernel(built, ENTRY), GROUP_SIZE[self.info.schedule]
@@ -261,6 +261,13 @@ class OpenCLDevice(Device):
                 f"and Tercet needs {size}; use another device"
             )
         return _Program(built, entry)
+
+    def _build(self, source: str) -> Any:
+        try:
+            return cl.Program(self._context, source).build(self._options, [self.queue.device])
+        except KeyError:
+            # PyOpenCL 2026.1 raises this when its cache cannot be written, or holds another processor's binary.
+            return cl.Program(self._context, source).build(self._options, [self.queue.device], cache_dir=False)
 
     @_uses_driver
     def bind(self, program: _Program, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:

@@ -15,14 +15,15 @@ from .protocol import LISTING, Device, DeviceError
 from .view import allocate, download, from_host, run_map
 
 _SAMPLES = 1024
-_RESULTS = 5
+_RESULTS = 6
 
 
 @cache
 def _probe() -> Map:
     trace = Trace()
     a, b, c = (trace.stream(FLOAT32).load() for _ in range(3))
-    for result in (a / b, sqrt(a), fma(a, b, c), a * b + c, a * 2.0**-100 * 2.0**-35 * 2.0**100):
+    fused = fma(a, b, c), fma(a, b, a * 2.0**-23)
+    for result in (a / b, sqrt(a), *fused, a * b + c, a * 2.0**-100 * 2.0**-35 * 2.0**100):
         trace.stream(FLOAT32).store(result)
     return Map(trace)
 
@@ -35,7 +36,7 @@ def _gist(message: str) -> str:
 
 
 def is_exact(device: Device) -> bool:
-    """Try divide, square root, `fma`, a product that must not be fused, and subnormals.
+    """Try divide, square root, `fma` with and without rounding, a product that must not be fused, and subnormals.
 
     It is the first kernel of every device, so it also raises `DeviceError` for one that cannot run any.
     """
@@ -45,7 +46,8 @@ def is_exact(device: Device) -> bool:
     c = -(a * b)
     wide = a.astype(np.float64)
     # Computed in float64, so that a host which flushes float32 subnormals still expects the right thing.
-    expected = [a / b, np.sqrt(a), wide * b + c, np.zeros_like(a), np.rint(wide * 2.0**14) * 2.0**-49]
+    fused = wide * b + c, (wide * b + wide * 2.0**-23).astype(FLOAT32)
+    expected = [a / b, np.sqrt(a), *fused, np.zeros_like(a), np.rint(wide * 2.0**14) * 2.0**-49]
     outputs = [allocate(device, Layout.dense(FLOAT32, (_SAMPLES,))) for _ in range(_RESULTS)]
     try:
         run_map(_probe(), [*(from_host(device, operand) for operand in (a, b, c)), *outputs])

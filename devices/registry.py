@@ -77,7 +77,11 @@ def open_device(backend: str, index: int = 0) -> Device:
             openers = (_BUILT_IN.get(backend) or _backends()[backend])()
             if index >= len(openers):
                 raise DeviceError(f"the {backend} back end has {len(openers)} device(s), counted from 0")
-            _opened[backend, index] = openers[index]()
+            try:
+                _opened[backend, index] = openers[index]()
+            except MemoryError as error:
+                # Other programs have filled it, so that it cannot even run the probe.
+                raise DeviceError(f"it has no free memory ({error})") from None
             _limit_threads()
         return _opened[backend, index]
 

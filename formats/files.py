@@ -66,7 +66,7 @@ def opened(file: Any) -> Iterator[Contents]:
 def check_is_no_index(out: Any) -> None:
     """Where OUT may be IN, an index would be replaced by gocunets JSON, since both end in .json."""
     is_index = False
-    if is_path(out) and re.search(r"\.index\.(.*\.)?json$", os.path.basename(os.fsdecode(out))) and os.path.isfile(out):
+    if format_by_suffix(out) == "gocunets" and os.path.isfile(out):
         with suppress(OSError, Refusal), source_of(out, "", _detect) as (source, name):
             is_index = name == "gocunets" and shards.is_index(gocunets.document_in(source))
     if is_index:

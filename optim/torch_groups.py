@@ -96,7 +96,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, str):
         # `str(value)` would give the name of an enumeration's member.
         return str.__str__(value)
-    if isinstance(value, Sequence):
+    if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
         return (list if type(value) is list else tuple)(map(plain, value))
     return value
 

@@ -111,13 +111,15 @@ check_windows() {
     local checksums=("${wine[@]}" scripts/platforms/checksums.py cpu win-amd64) compiler
     check "Windows: gcc" 5 WINEPATH="Z:$1/gcc" "${checksums[@]}" "by gcc"
     check "Windows: tests" 5 WINEPATH="Z:$native" TERCET_REQUIRE=cpu "${wine[@]}" "${pytest[@]}" \
-        tests/devices/test_{windows,signal_handlers}.py tests/formats/test_{open_files,temporaries}.py
+        tests/devices/test_{windows,software_fma,signal_handlers}.py tests/formats/test_{open_files,temporaries}.py
     check "Windows: clang" 5 WINEPATH="Z:$1/clang" "${checksums[@]}" "by clang"
     if [[ $form == full ]]; then
         [[ -d $1/zig/ziglang ]] || pip_install --no-compile --target "$1/zig" ziglang
         check "Windows: zig" 10 WINEPATH="Z:$1/zig" "${checksums[@]}" "by cc"
         check "Windows: native gcc" 10 WINEPATH="Z:$native" "${checksums[@]}" "by cc"
         check "Windows: no FMA" 10 WINEPATH="Z:$1/gcc" CC="gcc -march=x86-64" "${checksums[@]}" "x86-64"
+        check "Windows: conformance, no FMA" 10 WINEPATH="Z:$1/clang" CC="clang -march=x86-64" "${wine[@]}" \
+            -m tercet conformance --device cpu --only products/
         check "Windows: Fashion-MNIST" 10 WINEPATH="Z:$1/gcc" "${wine[@]}" examples/numpy_mlp.py \
             Z:/usr/share/datasets/fashion-mnist --device cpu
         for compiler in gcc clang; do
@@ -148,7 +150,7 @@ make --silent setup
 mkdir -p "$folder"
 for name in "${names[@]}"; do
     # A changed recipe installs anew.
-    recipe=$(declare -f "install_$name")
+    recipe=$(declare -f "install_$name" bridge && cat scripts/platforms/wine_compiler.c)
     if [[ $recipe != "$(cat "$folder/$name.recipe" 2>/dev/null)" ]]; then
         echo "Installing $name"
         rm -rf "${folder:?}/$name"
@@ -162,7 +164,8 @@ done
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 mkdir "$scratch/source"
-git ls-files -z --cached --others --exclude-standard | tar --null -T - -cf - | tar -C "$scratch/source" -xf -
+git ls-files -z --cached --others --exclude-standard | tar --null --ignore-failed-read -T - -cf - |
+    tar -C "$scratch/source" -xf -
 pip_install --no-deps --no-build-isolation --target "$scratch/installed" "$scratch/source"
 export PYTHONPATH=$scratch/installed
 

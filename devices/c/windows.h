@@ -1,4 +1,4 @@
-/* On Windows every library is linked to nothing, and this file, which comes first, stands in for the C runtime.
+/* On Windows every library is linked to nothing, and this file, which comes after fma.h, stands in for the C runtime.
  *
  * So clang needs no Visual Studio, zig builds no runtime, and gcc's output needs none of MinGW's DLLs, which Python
  * would not find. The few functions that the system must supply are looked up by name instead.
@@ -31,19 +31,22 @@ __asm__(".text\n.p2align 2\n.globl __chkstk\n__chkstk:\n"
 #error "the cpu back end needs a compiler for 64-bit Windows"
 #endif
 
-/* Compilers call these of their own accord; fma only where the processor has no instruction for it. */
+/* Compilers call these of their own accord. */
 #define C_LIBRARY(X) \
     X(void *, memcpy, (void *to, const void *from, __SIZE_TYPE__ size), (to, from, size)) \
     X(void *, memmove, (void *to, const void *from, __SIZE_TYPE__ size), (to, from, size)) \
-    X(void *, memset, (void *to, int byte, __SIZE_TYPE__ size), (to, byte, size)) \
-    X(float, fmaf, (float a, float b, float c), (a, b, c)) \
-    X(double, fma, (double a, double b, double c), (a, b, c))
+    X(void *, memset, (void *to, int byte, __SIZE_TYPE__ size), (to, byte, size))
 /* The C name differs from the linker's, so that the compiler goes on treating the real name as a builtin. */
+#define SUPPLY(result, name, parameters, call) \
+    __attribute__((used)) result supplied_##name parameters __asm__(#name); \
+    result supplied_##name parameters { return call; }
 #define FORWARD(result, name, parameters, arguments) \
-    static result (*found_##name) parameters; \
-    __attribute__((used)) result forward_##name parameters __asm__(#name); \
-    result forward_##name parameters { return found_##name arguments; }
+    static result (*found_##name) parameters; SUPPLY(result, name, parameters, found_##name arguments)
 C_LIBRARY(FORWARD)
+#if defined(__x86_64__) && !defined(__FMA__)
+SUPPLY(float, fmaf, (float a, float b, float c), software_fmaf(a, b, c))
+SUPPLY(double, fma, (double a, double b, double c), software_fma(a, b, c))
+#endif
 
 static void *(*find_function)(void *library, const char *name), *kernel32;
 

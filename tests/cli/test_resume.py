@@ -116,6 +116,20 @@ def test_one_command_line_serves_a_first_start_and_every_restart(command, termin
         assert bits(out) == bits("whole.npz")
 
 
+def test_a_restart_after_the_end_spares_a_newer_out_and_notices_a_new_in(command):
+    command(f"train in.npz {RUN} --epochs 1")
+    command(line := f"train in.npz out.npz {RUN} --auto-resume")
+    trained, start = bits("out.npz"), Path("in.npz").read_bytes()
+    Path("out.npz").write_bytes(start)
+    command(line)
+    assert Path("out.npz").read_bytes() == start
+    os.utime("out.npz", (0, 0))
+    command(line)
+    assert bits("out.npz") == trained
+    os.replace("out.npz", "in.npz")
+    assert "IN: 'in.npz' has other weights than the run in 'out.npz.resume.safetensors'" in command.error(line)
+
+
 def test_a_sigterm_whose_exception_is_lost_still_stops_the_run(command, monkeypatch):
     def lose(*arguments):
         with pytest.raises(KeyboardInterrupt):

@@ -9,7 +9,8 @@ import pytest
 import tercet
 from tercet import DeviceError, Matrix
 from tercet.devices import registry
-from tests.backends import need, open_backend
+from tests.backends import need, on, open_backend
+from tests.processes import run_python
 
 
 @pytest.fixture
@@ -76,13 +77,33 @@ def test_auto_passes_over_a_gpu_with_an_old_language(cl, auto, monkeypatch):
 @pytest.mark.parametrize("can_be_exact", [True, False])
 def test_auto_passes_over_a_gpu_that_cannot_build_the_source(cl, auto, monkeypatch, can_be_exact):
     build = cl.Program.build
-    monkeypatch.setattr(cl.Program, "build", lambda program, options, **rest: build(program, ["-Dlong=?"], **rest))
+    monkeypatch.setattr(cl.Program, "build", lambda program, _, devices: build(program, ["-Dlong=?"], devices))
     if not can_be_exact:
         monkeypatch.setattr(cl.Device, "single_fp_config", 0)
     with pytest.warns(RuntimeWarning, match="passes over the GPU opencl:0: a kernel did not compile.*error") as caught:
         assert str(auto()) == "cpu"
     (message,) = (str(warning.message) for warning in caught)
     assert "\n" not in message and len(message) < 400
+
+
+def test_auto_passes_over_a_gpu_that_others_have_filled(cl, auto, monkeypatch):
+    def refuse(*_):
+        raise cl.MemoryError("clCreateBuffer failed: MEM_OBJECT_ALLOCATION_FAILURE")
+
+    monkeypatch.setattr(cl.tools, "ImmediateAllocator", refuse)
+    with pytest.warns(RuntimeWarning, match="passes over the GPU opencl:0: it has no free memory"):
+        assert str(auto()) == "cpu"
+
+
+@on("rusticl")
+def test_a_device_works_though_pyopencls_cache_does_not(device, tmp_path):
+    (tmp_path / "cache").write_text("a file is in the way")
+    script = f"""
+    import warnings, tercet
+    warnings.simplefilter("ignore")
+    print(tercet.get_device("{device}"))
+    """
+    assert run_python(script, XDG_CACHE_HOME=tmp_path / "cache", POCL_CACHE_DIR=tmp_path) == str(device)
 
 
 def test_a_kernel_with_a_low_limit_on_its_groups_is_refused_before_anything_changes(cl, monkeypatch):

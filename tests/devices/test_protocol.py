@@ -179,6 +179,7 @@ FLAWS = {
     "divide by reciprocal": ("div", lambda a, b: a * (1 / b)),
     "truncated root": ("sqrt", lambda a: rounded_toward_zero(np.sqrt(a.astype(np.float64)))),
     "unfused fma": ("fma", lambda a, b, c: a * b + c),
+    "truncated fma": ("fma", lambda a, b, c: rounded_toward_zero(a.astype(np.float64) * b + c)),
     "flushed results": ("mul", lambda a, b: flushed(a * b)),
     "flushed operands": ("mul", lambda a, b: flushed(a) * flushed(b)),
 }

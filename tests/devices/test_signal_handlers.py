@@ -1,6 +1,7 @@
 """Any signal's handler waits until a step or a load is whole, and none is lost or left replaced."""
 
 import itertools
+import os
 import signal
 import sys
 
@@ -11,6 +12,8 @@ import tercet
 from tercet import nn
 from tercet.devices.interrupts import Interrupts
 from tercet.optim import SGD, Adam, LossScaler
+from tercet.train import Checkpoint
+from tests.processes import run_python
 
 NUMBERS = signal.SIGINT, signal.SIGTERM, signal.SIGABRT
 BATCH = np.ones((4, 2), np.float32), np.zeros((4, 1), np.float32)
@@ -122,14 +125,45 @@ def test_a_handler_that_a_callback_sets_waits_too_may_call_the_old_one_and_stays
     assert signal.getsignal(signal.SIGTERM) is chained
 
 
-def test_only_ctrl_c_waits_for_a_callback():
+def test_only_ctrl_c_and_sigterm_wait_for_a_callback():
     def callback(number):
         return lambda _, state, *__: (
             state.name == "STEP_COMPLETED" and (signal.raise_signal(number), ends.append(number))
         )
 
     ends = []
-    for number in NUMBERS[:2]:
+    for number in NUMBERS:
         with pytest.raises(SystemExit):
             new_session()[0].run([BATCH] * 2, progress=callback(number))
-    assert ends == [signal.SIGINT]
+    assert ends == [signal.SIGINT, signal.SIGTERM]
+
+
+def test_repeated_sigterm_does_not_spoil_the_last_checkpoint(tmp_path):
+    def terminate(_, state, *__):
+        for _ in range(3 * (state.name != "STEP_COMPLETED")):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit):
+        new_session()[0].run([BATCH] * 2, callbacks=[terminate, Checkpoint(tmp_path / "last")])
+    assert tercet.read_weights(tmp_path / "last")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_that_another_thread_forks_during_a_step_obeys_its_signals():
+    script = """
+    import os, signal, threading, warnings
+    from tercet.devices.interrupts import Interrupts
+
+    def fork():
+        if not (child := os.fork()):
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    warnings.simplefilter("ignore", DeprecationWarning)
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(143))
+    with Interrupts():
+        (thread := threading.Thread(target=fork)).start()
+        thread.join()
+    """
+    assert run_python(script) == "143"

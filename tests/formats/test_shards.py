@@ -10,13 +10,18 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.numpy import save as plain_bytes
 
 import tercet
 from tercet import cli
 from tercet.formats import files, shards, source
+from tests.backends import need
 from tests.formats.samples import GOCUNETS, any_bits, archive, assert_same_weights, read, saved
 from tests.formats.test_memory import SHAPE, little_memory
+
+try:
+    plain_bytes = need("safetensors.numpy").save
+except pytest.skip.Exception as reason:
+    pytest.skip(str(reason), allow_module_level=True)
 
 INDEX, A, B = "model.safetensors.index.json", "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 MODEL = {name: any_bits(seed, (3, 5), "i2") for seed, name in enumerate(["2.bias", "2.weight", "10.weight"])}

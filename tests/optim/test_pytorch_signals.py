@@ -8,7 +8,6 @@ from contextlib import suppress
 
 import pytest
 
-from tercet.optim import torch_link
 from tests.optim.drop_in import give_gradients, parameters, pytorch, run, snapshot, torch, weights
 
 
@@ -102,7 +101,7 @@ def test_a_first_step_that_fails_after_the_update_keeps_its_state(monkeypatch):
 
     opt, reference = pytorch.AdamW(weights()), pytorch.AdamW(weights())
     run([reference], [0])
-    monkeypatch.setattr(torch_link, "mark_written", fail_once)
+    monkeypatch.setattr("tercet.optim.torch_link.mark_written", fail_once)
     with pytest.raises(MemoryError):
         run([opt], [0])
     assert snapshot(opt) == snapshot(reference)
