@@ -111,7 +111,10 @@ def gpu_count() -> int:
 def _open(hardware: Any, name: str) -> Device:
     # Intel's runtime invalidates a context when its last holder lets go, and does not count a queue as one.
     context = cl.Context([hardware])
-    return OpenCLDevice(cl.CommandQueue(context), name)
+    try:
+        return OpenCLDevice(cl.CommandQueue(context), name)
+    except OSError as error:
+        raise DeviceError(f"PyOpenCL cannot use its cache ({error}); set PYOPENCL_NO_CACHE=1") from None
 
 
 @_uses_driver

@@ -15,7 +15,7 @@ static float software_fmaf(float a, float b, float c) {
 }
 
 /* For a finite x other than zero: the 53-bit integer whose product with 2 ** exponent is its magnitude. */
-static unsigned long long significand(double x, int *exponent) {
+static unsigned long long decompose(double x, int *exponent) {
     const unsigned long long bits = (double_bits){x}.bits, field = bits >> 52 & 0x7FF;
     const unsigned long long whole = (bits & ~0ull >> 12) | (unsigned long long)(field != 0) << 52;
     const int shift = __builtin_clzll(whole) - 11;
@@ -35,8 +35,8 @@ static double software_fma(double a, double b, double c) {
 
     /* Both terms start near bit 125, and then the one with the lower exponent is aligned with the other. */
     int of_a, of_b, of_c;
-    wide_integer product = (wide_integer)significand(a, &of_a) * significand(b, &of_b) << 20;
-    wide_integer addend = (wide_integer)significand(c, &of_c) << 73;
+    wide_integer product = (wide_integer)decompose(a, &of_a) * decompose(b, &of_b) << 20;
+    wide_integer addend = (wide_integer)decompose(c, &of_c) << 73;
     const int of_product = of_a + of_b - 20, of_addend = of_c - 73;
     int exponent = of_product > of_addend ? of_product : of_addend;
     product = shift_with_sticky_bit(product, exponent - of_product);

@@ -96,14 +96,18 @@ def test_auto_passes_over_a_gpu_that_others_have_filled(cl, auto, monkeypatch):
 
 
 @on("rusticl")
-def test_a_device_works_though_pyopencls_cache_does_not(device, tmp_path):
-    (tmp_path / "cache").write_text("a file is in the way")
+@pytest.mark.parametrize(("blocked", "outcome"), [("pyopencl", "llvmpipe"), ("pytools", "set PYOPENCL_NO_CACHE=1")])
+def test_a_cache_that_pyopencl_cannot_write_is_done_without_or_named(device, tmp_path, blocked, outcome):
+    (tmp_path / blocked).write_text("a file is in the way")
     script = f"""
     import warnings, tercet
     warnings.simplefilter("ignore")
-    print(tercet.get_device("{device}"))
+    try:
+        print(repr(tercet.get_device("{device}")))
+    except tercet.DeviceError as error:
+        print(error)
     """
-    assert run_python(script, XDG_CACHE_HOME=tmp_path / "cache", POCL_CACHE_DIR=tmp_path) == str(device)
+    assert outcome in run_python(script, XDG_CACHE_HOME=tmp_path, PYOPENCL_NO_CACHE=None)
 
 
 def test_a_kernel_with_a_low_limit_on_its_groups_is_refused_before_anything_changes(cl, monkeypatch):
