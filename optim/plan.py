@@ -160,7 +160,7 @@ class Plan:
                 own = addresses if len(positions) == len(addresses) else [addresses[at] for at in positions]
                 if not are_clear(own):
                     return None
-            self._commands = [launch.bind_at(addresses) for launch in self._launches]
+            self._commands = self._joined([launch.bind_at(addresses) for launch in self._launches])
             self._addresses = addresses
         return self._commands
 
@@ -168,7 +168,14 @@ class Plan:
         """Commands that keep the gradients alive; the plan does not, so that the caller can free them."""
         self._memory.check((p, as_reals(view)) for p, view in zip(self._parameters, gradients) if view is not None)
         buffers = [NO_BUFFER if gradient is None else gradient.buffer for gradient in gradients]
-        return [launch.bind(buffers) for launch in self._launches]
+        return self._joined([launch.bind(buffers) for launch in self._launches])
+
+    def _joined(self, commands: list[Command]) -> list[Command]:
+        """The CPU's updates become one native call, which no signal handler can interrupt, so none has to wait."""
+        updates = commands[self._norm_launches :]
+        if len(updates) < 2 or len(self._rows) > 1 or any(type(update) is not NativeCommands for update in updates):
+            return commands
+        return [*commands[: self._norm_launches], next(iter(self._rows)).batch(updates)]
 
     def remember(self, matrices: Sequence[Any], commands: list[Command]) -> None:
         """Keep the commands until one of these gradients is dropped. A Matrix's memory and layout never change."""

@@ -50,15 +50,17 @@ def at_each_moment(make_call):
             return
 
 
-def test_a_step_over_two_dtypes_is_whole_or_absent():
-    params = [np.zeros(3, np.float32), np.zeros(3, np.float64)]
-    optimizer, ones = SGD(params, lr=1.0), [np.ones_like(p) for p in params]
+@pytest.mark.parametrize("second", ["cpu", "numpy"])
+def test_a_step_over_two_dtypes_is_whole_or_absent(second):
+    params = [tercet.Matrix.zeros(3, "float32", "cpu"), tercet.Matrix.zeros(3, "float64", second)]
+    optimizer, ones = SGD(params, lr=1.0), [p + 1 for p in params]
     optimizer.step(ones)
     outcomes = set()
     for _ in at_each_moment(lambda: lambda: optimizer.step(ones)):
-        assert params[0][0] == params[1][0] == -optimizer.steps
+        assert params[0].numpy()[0] == params[1].numpy()[0] == -optimizer.steps
         outcomes.add(optimizer.steps)
-    assert 1 in outcomes and len(outcomes) > 5
+    # On the CPU alone the step ends with one native call, after which there is no moment left.
+    assert 1 in outcomes and (second == "cpu" or len(outcomes) > 1)
 
 
 def test_a_loss_scaler_counts_every_step_that_is_taken():
