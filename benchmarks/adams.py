@@ -14,9 +14,10 @@ import numpy as np
 
 import tercet
 from tercet.devices.foreign import view_of
-from tercet.devices.view import allocate_arena, program
+from tercet.devices.launch import bind_each
+from tercet.devices.memory import allocate_arena
 from tercet.kernels.dtypes import UINT32
-from tercet.kernels.map import Map, Operands
+from tercet.kernels.map import Map
 from tercet.kernels.trace import Trace
 
 from .harness import Bench, Contender, Missing
@@ -267,10 +268,8 @@ def memory_loop(bench: Bench, weights: Sequence[Array], gradients: Sequence[Arra
     device = bench.device
     p, g = ([view_of(upload(bench, array), "array", device) for array in arrays] for arrays in (weights, gradients))
     m, v = (allocate_arena(device, [view.layout for view in p]) for _ in range(2))
-    tensors = list(zip(p, g, m, v))
-    [(kernel, launch, _)] = _shuffle().plan([Operands([view.layout for view in views]) for views in tensors])
-    buffers = [view.buffer for views in tensors for view in views]
-    return Contender(device.bind(program(device, kernel), launch, buffers, b""), device.synchronize)
+    [command] = bind_each(_shuffle(), list(zip(p, g, m, v)))
+    return Contender(command, device.synchronize)
 
 
 def device_copy(bench: Bench, traffic: int) -> Contender:

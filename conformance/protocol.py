@@ -8,12 +8,14 @@ from functools import cache, partial
 
 import numpy as np
 
+from ..devices.launch import bind_each
+from ..devices.memory import allocate_arena, download, from_host
 from ..devices.probe import is_exact
 from ..devices.protocol import Buffer, Command, Device
-from ..devices.view import View, allocate_arena, bind_map, download, from_host, program
+from ..devices.view import View
 from ..kernels.dtypes import INT32, Array
 from ..kernels.layout import Layout
-from ..kernels.map import Map, Operands
+from ..kernels.map import Map
 from ..kernels.trace import Trace
 from .case import Case
 from .samples import LENGTHS, LONG, any_bits
@@ -32,7 +34,7 @@ def _mixing() -> Map:
 
 
 def _mix(x: View, y: View, number: int) -> Command:
-    return bind_map(_mixing(), [x, y], [number]) or (lambda: None)
+    return next(iter(bind_each(_mixing(), [[x, y]], [number])), lambda: None)
 
 
 def _read(device: Device, buffer: Buffer, nbytes: int) -> Array:
@@ -146,9 +148,8 @@ def _many_jobs(trial: Trial) -> None:
     """More buffers than an OpenCL kernel has arguments."""
     pairs = [(any_bits(trial, "int32", length), any_bits(trial, "int32", length)) for length in LENGTHS * 2]
     views = [(trial.put(x, n % 4, writable=True)._view, trial.put(y, n % 3)._view) for n, (x, y) in enumerate(pairs)]
-    for kernel, launch, members in _mixing().plan([Operands([x.layout, y.layout]) for x, y in views]):
-        buffers = [view.buffer for member in members for view in views[member]]
-        trial.device.bind(program(trial.device, kernel), launch, buffers, _mixing().pack([5]))()
+    for command in bind_each(_mixing(), views, [5]):
+        command()
     for (x, y), (view, _) in zip(pairs, views):
         trial.equal(f"a job of {x.size} values", download(view), 3 * x + y + 5)
 

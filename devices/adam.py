@@ -6,14 +6,14 @@ from typing import Any
 
 from ..kernels.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT64, arithmetic, as_dtype
 from ..kernels.layout import Layout
-from ..kernels.map import Operands
 from ..kernels.rules import AdamRule
 from ..kernels.update import Update, coefficient_row, row_packer, update_map
 from . import checks, recording
 from .foreign import is_instance, mark_written, view_of
+from .launch import launch
 from .overlap import find_overlap, overlaps, same_elements
 from .protocol import Device
-from .view import View, allocate, no_float64, program
+from .view import View, allocate, no_float64
 
 _DEFAULTS = {
     "lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "decoupled_weight_decay": False,
@@ -78,12 +78,9 @@ class AdamKernel:
         spec = self._spec._replace(
             signature=signature, gradient=gradient.layout.dtype, keeper=None if master is None else "master"
         )
-        streams = [weight, gradient, *others]
-        for kernel, launch, _ in update_map(spec).plan([Operands([view.layout for view in streams], (0, 0))]):
-            table = allocate(self.device, Layout.dense(INT64, (len(row),))).buffer
-            self.device.write(table, row_packer(spec.state, len(row))(row))
-            buffers = [weight.buffer, gradient.buffer, table, *(view.buffer for view in others)]
-            self.device.bind(program(self.device, kernel), launch, buffers, b"")()
+        table = allocate(self.device, Layout.dense(INT64, (len(row),)))
+        self.device.write(table.buffer, row_packer(spec.state, len(row))(row))
+        launch(update_map(spec), [weight, gradient, table, *others], settings=(0, 0))
         mark_written([array for array in written.values() if is_instance(array, "torch", "Tensor")])
 
     def _check(self, outputs: dict[str, View], gradient: View) -> None:

@@ -21,6 +21,8 @@ _PAGE, _LINE = 4096, 64
 _SMALL_BYTES = 1 << 12
 _POOL_BYTES = 1 << 29
 _SMALL_TYPES = [ctypes.c_char * (1 << bits) for bits in range(_SMALL_BYTES.bit_length())]
+# A named tuple's own constructor takes a tenth of the time of a tiny operation.
+_new = tuple.__new__
 
 
 class _Block:
@@ -75,7 +77,7 @@ class HostDevice(Device):
     def allocate(self, nbytes: int) -> Buffer:
         if nbytes <= _SMALL_BYTES:
             memory = _SMALL_TYPES[(nbytes - 1 | 31).bit_length()]()
-            return Buffer(memory, ctypes.addressof(memory))
+            return _new(Buffer, (memory, ctypes.addressof(memory)))
         for _ in range(2):
             try:
                 return _pool.take(nbytes)

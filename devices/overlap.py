@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
+from operator import attrgetter
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +16,7 @@ from .view import View
 
 _PAIRWISE_LIMIT = 16
 _SOLVER_WORK = 100_000
+_extent = lru_cache(maxsize=1024)(attrgetter("extent"))
 
 
 def address_space(view: View) -> Hashable:
@@ -52,8 +55,8 @@ def _phantom(view: View) -> Array:
 
 def overlaps(a: View, b: View) -> bool:
     """Exact, except that strides too tangled to solve quickly count as overlapping."""
-    (a_low, a_high), (b_low, b_high) = byte_range(a), byte_range(b)
-    if max(a_low, b_low) >= min(a_high, b_high) or address_space(a) != address_space(b):
+    (a_low, a_high), (b_low, b_high), distance = _extent(a[2]), _extent(b[2]), b[1][1] - a[1][1]
+    if max(a_low, b_low + distance) >= min(a_high, b_high + distance) or address_space(a) != address_space(b):
         return False
     try:
         return bool(np.shares_memory(_phantom(a), _phantom(b), _SOLVER_WORK))  # type: ignore[arg-type]

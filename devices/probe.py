@@ -11,8 +11,10 @@ from ..kernels.graph import fma, sqrt
 from ..kernels.layout import Layout
 from ..kernels.map import Map
 from ..kernels.trace import Trace
+from .launch import launch
+from .memory import download, from_host
 from .protocol import LISTING, Device, DeviceError
-from .view import allocate, download, from_host, run_map
+from .view import allocate
 
 _SAMPLES = 1024
 _RESULTS = 6
@@ -50,7 +52,7 @@ def is_exact(device: Device) -> bool:
     expected = [a / b, np.sqrt(a), *fused, np.zeros_like(a), np.rint(wide * 2.0**14) * 2.0**-49]
     outputs = [allocate(device, Layout.dense(FLOAT32, (_SAMPLES,))) for _ in range(_RESULTS)]
     try:
-        run_map(_probe(), [*(from_host(device, operand) for operand in (a, b, c)), *outputs])
+        launch(_probe(), [*(from_host(device, operand) for operand in (a, b, c)), *outputs])
     except DeviceError as error:
         raise DeviceError(_gist(str(error))) from None
     return all(np.array_equal(download(output), value) for output, value in zip(outputs, expected))

@@ -21,6 +21,7 @@ class _Current(threading.local):
     commands: list[Command] | None = None
 
 
+#: Only `launch` looks at it. Other code says what a replay could not repeat, through the functions below.
 current = _Current()
 
 
@@ -40,6 +41,12 @@ def forbid(action: str) -> None:
             f"{action} cannot be replayed, so it is not allowed while a step is recorded; "
             f"keep to Matrix operations in forward and backward, or train with record=False"
         )
+
+
+def outside_replay(check: Callable[[], object]) -> None:
+    """Run a check that reads from the device, unless a recording is under way. Its replays go without the check."""
+    if current.commands is None:
+        check()
 
 
 @contextmanager

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..devices.checks import check_count
 from ..devices.foreign import view_of
+from ..devices.memory import download
 from ..devices.registry import open_device
-from ..devices.view import download
 from ..kernels.dtypes import FLOAT64, UINT8, Array
 from ..matrix.values import check_real
 

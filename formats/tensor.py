@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..devices.foreign import view_of
-from ..devices.view import View, download, upload
+from ..devices.memory import download, upload
+from ..devices.view import View
 from ..kernels.dtypes import RAW, Array, DType
 from ..kernels.layout import Layout, Shape
 from ..matrix.indexing import sliced

@@ -17,6 +17,7 @@ def fill(itemsize: int) -> Map:
     return Map(trace)
 
 
+@cache
 def copy(target: DType, source: DType) -> Map:
     """Streams: the target and the source. Between equal dtypes every bit is kept."""
     return _copy(RAW[target.itemsize], RAW[target.itemsize]) if target == source else _copy(target, source)

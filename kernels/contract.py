@@ -18,9 +18,10 @@ from .evaluate import Evaluator, raw_array, raw_dtype
 from .graph import Value, cast, ordered
 from .kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
 from .layout import Layout
-from .map import PER_JOB, Leaves, Part, access, frequencies
+from .map import PER_JOB, Leaves, access, frequencies
 from .render import Printer
-from .trace import Packer, Stream, Trace
+from .skeleton import Part, Skeleton
+from .trace import Stream, Trace
 
 _JOB_WORDS = 11
 _PART_DEPTH = 1024
@@ -57,32 +58,32 @@ def split_depth(results: int, depth: int) -> tuple[int, int]:
     return -(-depth // part_depth), part_depth
 
 
-class Contract:
-    """Arrays: A, B, and the streams that `epilogue(trace, sum)` declares, which have the result's shape."""
+class Contract(Skeleton):
+    """Arrays: A, B, and the streams that `epilogue(trace, sum)` declares, of shape (matrices, rows, columns).
+
+    The settings of a launch are how many of A's axes are rows, how many are k, and the depth of each part of k. With
+    several parts the streams have a matrix for each. The kernels' heavy variant packs A on a CPU, and takes large tiles
+    on a GPU.
+    """
 
     def __init__(self, a: DType, b: DType, compute: DType, epilogue: Callable[[Trace, Value], None]) -> None:
-        self.trace = Trace()
-        self.factors = [self.trace.table(a), self.trace.table(b)]
+        trace = Trace()
+        self.factors = [trace.table(a), trace.table(b)]
         self.compute = compute
         self.raw = [Value("variable", arithmetic(raw_dtype(dtype)), detail="raw") for dtype in (a, b)]
         self.widened = [cast(widen(raw, dtype), compute) for raw, dtype in zip(self.raw, (a, b))]
         self.sum = Value("variable", compute, detail="sums[lane]")
-        epilogue(self.trace, self.sum)
-        self.streams = [slot for slot in self.trace.slots if isinstance(slot, Stream)]
-        self.outputs = [(slot, slot.stored) for slot in self.streams if slot.stored is not None]
-        self.pack = Packer(self.trace.scalars)
-        self._kernels: dict[tuple[tuple[bool, ...], bool], Kernel] = {}
+        epilogue(trace, self.sum)
+        super().__init__(trace)
 
-    def kernel(self, strided: tuple[bool, ...] | None = None, is_heavy: bool = False) -> Kernel:
-        """A heavy kernel packs A on a CPU, and takes large tiles on a GPU."""
-        key = (strided or (False,) * len(self.streams), is_heavy)
-        return self._kernels.get(key) or self._kernels.setdefault(key, _ContractKernel(self, *key))
+    def _new_kernel(self, strided: tuple[bool, ...], variant: bool) -> Kernel:
+        return _ContractKernel(self, strided, variant)
 
-    def plan(self, factors: Sequence[Factor], schedule: Schedule, part_depth: int | None = None) -> Part:
-        """With `part_depth`, each stream has a leading batch axis more, with an entry for each part of k."""
-        a, b, *streams = factors
+    def plan_one(self, layouts: Sequence[Layout], settings: tuple[int, ...], schedule: Schedule) -> Part:
+        row_axes, k_axes, part_depth = settings
+        a, b = Factor.of(layouts[0], row_axes, k_axes), Factor.of(layouts[1], k_axes)
+        streams = [Factor.of(layout) for layout in layouts[2:]]
         batches, rows, depth, columns = a.batch.size, a.outer.size, a.inner.size, b.inner.size
-        part_depth = depth if part_depth is None else part_depth
         matrices = streams[0].batch.size
         if schedule == "gpu":
             is_heavy = self.compute.itemsize == 4 and min(rows, columns) > 64 and matrices * rows * columns >= 1 << 21
@@ -95,8 +96,8 @@ class Contract:
         groups = matrices * -(-rows // height) * -(-columns // width)
         words = (batches, rows, columns, depth, part_depth, height, width, matrices)
         quads = _quad_axis(a.outer, a.inner), _quad_axis(b.inner, b.outer)
-        layouts = tuple(part for factor in factors for part in factor)
-        job = Job(groups, (*words, *quads, *walk_words(layouts, _JOB_WORDS)), layouts)
+        walked = tuple(part for factor in (a, b, *streams) for part in factor)
+        job = Job(groups, (*words, *quads, *walk_words(walked, _JOB_WORDS)), walked)
         launch = Launch([job], len(self.trace.slots), matrices * rows * columns * (part_depth + 8) // 12, part_depth)
         return Part(self.kernel(tuple(not s.inner.is_dense for s in streams), is_heavy), launch, [0])
 
@@ -185,4 +186,5 @@ class _ContractKernel(Kernel):
         leaves = Leaves(contract.trace, layouts[2:], addresses, scalars)
         leaves.span, leaves.variables = slice(0, sums.size), {contract.sum: sums}
         for (slot, _), result in zip(contract.outputs, Evaluator([value for _, value in contract.outputs])(leaves)):
+            assert isinstance(slot, Stream)
             leaves.streams[slot][:] = result.astype(leaves.dtypes[slot])

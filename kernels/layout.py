@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from .dtypes import DType
 
 Shape: TypeAlias = tuple[int, ...]
 
+_new = tuple.__new__
 
-def dense_strides(shape: Sequence[int]) -> Shape:
+
+@lru_cache(maxsize=1024)
+def dense_strides(shape: Shape) -> Shape:
     strides, step = [], 1
     for length in reversed(shape):
         strides.append(step)
@@ -28,7 +32,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def dense(cls, dtype: DType, shape: Shape) -> Layout:
-        return cls(dtype, shape, dense_strides(shape))
+        return _new(cls, (dtype, shape, dense_strides(shape)))
 
     @property
     def size(self) -> int:
@@ -64,6 +68,8 @@ class Layout(NamedTuple):
     @property
     def may_repeat_elements(self) -> bool:
         """Whether two indices may name one element, as they do in a broadcast."""
+        if self.strides == dense_strides(self.shape):
+            return False
         reach = 0
         for stride, length in sorted((abs(s), n) for s, n in zip(self.strides, self.shape) if n > 1):
             if stride <= reach:
@@ -82,7 +88,7 @@ class Layout(NamedTuple):
     def dense_like(self, dtype: DType) -> Layout:
         """A layout without gaps whose axes lie in the same order as this one's."""
         order = self.memory_order
-        strides = dict(zip(order, dense_strides([self.shape[axis] for axis in order])))
+        strides = dict(zip(order, dense_strides(tuple(self.shape[axis] for axis in order))))
         return Layout(dtype, self.shape, tuple(strides[axis] for axis in range(len(order))))
 
     def broadcast(self, shape: Shape) -> Layout:

@@ -16,7 +16,8 @@ from .graph import Value, ordered
 from .kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
 from .layout import Layout
 from .render import Printer
-from .trace import BLOCK, Packer, Slot, Stream, Table, Trace
+from .skeleton import Part, Skeleton
+from .trace import BLOCK, Slot, Stream, Table, Trace
 
 #: Elements that one group handles.
 CHUNK = 4096
@@ -32,14 +33,6 @@ class Operands(NamedTuple):
 
     layouts: Sequence[Layout]
     settings: tuple[int, ...] = ()
-
-
-class Part(NamedTuple):
-    """The jobs that one kernel serves, as positions in the list that was planned."""
-
-    kernel: Kernel
-    launch: Launch
-    members: list[int]
 
 
 def frequencies(nodes: Sequence[Value]) -> dict[Value, int]:
@@ -69,27 +62,25 @@ def access(verb: str, stream: Stream, strided: bool, widened: bool = False) -> s
     return f"{verb}_{form}({stored_type(stream.dtype)}, {stream.index})"
 
 
-class Map:
-    """A finished trace. It makes one kernel for each pattern of dense and strided streams."""
+class Map(Skeleton):
+    """Its streams all have one shape. The settings of a launch are those that the trace declares."""
 
     def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        self.streams = [slot for slot in trace.slots if isinstance(slot, Stream)]
-        self.outputs = [(slot, slot.stored) for slot in trace.slots if slot.stored is not None]
+        super().__init__(trace)
         self.nodes = ordered([*(value for _, value in self.outputs), *([] if trace.skip is None else [trace.skip])])
-        self.pack = Packer(trace.scalars)
         #: Whether results depend on the logical index, so that elements must be visited in C order.
         self.is_positional = bool(trace.peaks) or any(node is trace.start for node in self.nodes)
         self._leader = next(n for n, stream in enumerate(self.streams) if stream.stored is not None)
-        self._kernels: dict[tuple[bool, ...], Kernel] = {}
 
     @cached_property
     def evaluator(self) -> Evaluator:
         return Evaluator([value for _, value in self.outputs])
 
-    def kernel(self, strided: tuple[bool, ...] | None = None) -> Kernel:
-        strided = strided or (False,) * len(self.streams)
-        return self._kernels.get(strided) or self._kernels.setdefault(strided, _MapKernel(self, strided))
+    def _new_kernel(self, strided: tuple[bool, ...], variant: bool) -> Kernel:
+        return _MapKernel(self, strided)
+
+    def plan_one(self, layouts: Sequence[Layout], settings: tuple[int, ...], schedule: Schedule) -> Part | None:
+        return next(iter(self.plan([Operands([layouts[stream.index] for stream in self.streams], settings)])), None)
 
     def plan(self, tensors: Sequence[Operands]) -> list[Part]:
         """The launches that cover the tensors; empty ones take no part."""

@@ -18,9 +18,10 @@ from .evaluate import Evaluator, raw_array
 from .graph import Value, ordered
 from .kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
 from .layout import Layout
-from .map import PER_JOB, Leaves, Part, access, declare_arrays, frequencies
+from .map import PER_JOB, Leaves, access, declare_arrays, frequencies
 from .render import Printer
-from .trace import Packer, Stream, Trace
+from .skeleton import Part, Skeleton
+from .trace import Trace
 
 Totals: TypeAlias = Sequence[Value]
 
@@ -64,13 +65,15 @@ def count_chunks(length: int) -> int:
     return max(1, -(-length // CHUNK))
 
 
-class Reduce:
-    """One pass. `finish` stores its results in tables of the trace, which get one entry for each row and chunk."""
+class Reduce(Skeleton):
+    """One pass. `finish` stores its results in tables of the trace, which get one entry for each row and chunk.
+
+    The settings of a launch are the axes to reduce. Its kernels' variant is the one whose lanes run across rows.
+    """
 
     def __init__(
         self, trace: Trace, loaded: Totals, fold: Fold, finish: Callable[[Totals], None], *, whole_rows: bool
     ) -> None:
-        self.trace = trace
         self.loaded = loaded
         self.identity = fold.identity
         self.whole_rows = whole_rows
@@ -80,14 +83,15 @@ class Reduce:
         )
         self.combined = fold.combine(self.left, self.right)
         finish(self.total)
-        self.streams = [slot for slot in trace.slots if isinstance(slot, Stream)]
-        self.outputs = [(slot, slot.stored) for slot in trace.slots if slot.stored is not None]
-        self.pack = Packer(trace.scalars)
-        self._kernels: dict[tuple[tuple[bool, ...], bool], Kernel] = {}
+        super().__init__(trace)
 
-    def kernel(self, strided: tuple[bool, ...] | None = None, across: bool = False) -> Kernel:
-        key = (strided or (False,) * len(self.streams), across)
-        return self._kernels.get(key) or self._kernels.setdefault(key, _ReduceKernel(self, *key))
+    def _new_kernel(self, strided: tuple[bool, ...], variant: bool) -> Kernel:
+        return _ReduceKernel(self, strided, variant)
+
+    def plan_one(self, layouts: Sequence[Layout], settings: tuple[int, ...], schedule: Schedule) -> Part | None:
+        inputs = [layouts[stream.index] for stream in self.streams]
+        order = (*(axis for axis in range(len(inputs[0].shape)) if axis not in settings), *sorted(settings))
+        return next(iter(self.plan([Rows([x.permuted(order) for x in inputs], len(settings))], schedule)), None)
 
     def plan(self, tensors: Sequence[Rows], schedule: Schedule) -> list[Part]:
         patterns: dict[tuple[tuple[bool, ...], bool], tuple[list[Job], list[int]]] = {}

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from operator import is_
 from typing import Any, NamedTuple
 
+from ..devices.launch import LaunchPlan, prepare
 from ..devices.overlap import find_overlap
 from ..devices.protocol import Device, out_of_memory
-from ..devices.recording import current as _recording
-from ..devices.view import Call, View
+from ..devices.view import View
 from ..kernels.dtypes import FLOAT32, FLOAT64, DType
-from ..kernels.kernel import Kernel
 from ..kernels.layout import Layout
-from ..kernels.map import Map, Operands
+from ..kernels.map import Map
 from .operands import Kind, as_scalar, broadcast_shapes, check_dtype, check_out, result_device, safe_from
 
 _REMEMBERED = 4096
@@ -35,8 +34,7 @@ class Recipe(NamedTuple):
 
     device: Device
     definition: Definition
-    kernel: Kernel | None
-    call: Call | None
+    plan: LaunchPlan | None
     #: The layout and the size in bytes of each output.
     outputs: Sequence[tuple[Layout, int]]
     #: Whether Python's own packing converts the numbers.
@@ -73,12 +71,10 @@ class Operation(ABC):
             check_dtype(device, layout.dtype, self.name)
             if layout.nbytes > device.info.max_buffer:
                 raise out_of_memory(device, layout.nbytes)
-        parts = definition.map.plan([Operands([*(view.layout.broadcast(shape) for view in views), *outputs])])
         return Recipe(
             device,
             definition,
-            parts[0].kernel if parts else None,
-            Call(device, *parts[0][:2]) if parts else None,
+            prepare(definition.map, device, (*(view.layout.broadcast(shape) for view in views), *outputs)),
             [(layout, layout.nbytes or 1) for layout in outputs],
             all(dtype in (FLOAT32, FLOAT64) for dtype in definition.scalars),
         )
@@ -102,7 +98,7 @@ class Operation(ABC):
             if len(self._recipes) >= _REMEMBERED:
                 self._recipes.clear()
             recipe = self._recipes[key] = self.recipe(operands, outs)
-        device, definition, _, call, outputs, is_plain = recipe
+        device, definition, plan, outputs, is_plain = recipe
         if numbers and not is_plain:
             numbers = [as_scalar(number, dtype, self.name) for number, dtype in zip(numbers, definition.scalars)]
         scalars = definition.map.pack(numbers) if numbers else b""
@@ -111,11 +107,8 @@ class Operation(ABC):
             buffer = device.allocate(nbytes)
             results.append(_new(View, (device, buffer, layout, True)))
             addresses.append(buffer[1])
-        if call is None:
-            return results
-        # A command is remembered only for addresses that have passed the checks below.
-        if (command := call.commands.get((*addresses, scalars))) and _recording.commands is None:
-            command()
+        # A command is kept only for addresses that have passed the checks below.
+        if plan is None or plan.run_again((*addresses, scalars)):
             return results
         if outs:
             if len(outs) > 1 and find_overlap(outs):
@@ -123,5 +116,5 @@ class Operation(ABC):
             safe = [safe_from(item, outs) if type(item) is View else item for item in operands]
             if not all(map(is_, safe, operands)):
                 return self(safe, outs)
-        call.run([item[1] for item in (*operands, *results) if type(item) is View], scalars)
+        plan.run(device, [item[1] for item in (*operands, *results) if type(item) is View], scalars)
         return results

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ..devices import dlpack
-from ..devices.view import View, as_host_array, dense_copy, download
+from ..devices.memory import as_host_array, dense_copy, download
+from ..devices.view import View
 from ..kernels.dtypes import UINT16, is_bfloat16
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, update_wrapper
 from typing import Any, overload
 
@@ -84,6 +85,15 @@ class _Traced(Operation):
         return Definition(Map(trace), scalars, [dtype for _, dtype in results])
 
 
+def _drop_plans(maps: Mapping[Any, Definition], reducing: Mapping[Any, tuple[Reduction, Any]]) -> None:
+    """A definition and its kernels refer to each other, so its commands would hold memory until a collection."""
+    passes = [
+        each for reduction, _ in reducing.values() for each in (reduction.first, reduction.second, reduction.only)
+    ]
+    for definition in (*(traced.map for traced in maps.values()), *passes):
+        definition.plans.clear()
+
+
 class FusedKernel:
     """What `@tercet.kernel` makes. Call it with arrays, which broadcast, and numbers."""
 
@@ -99,7 +109,7 @@ class FusedKernel:
         self._operation = _Traced(function)
         self._reduce = reduce
         self._reductions: dict[tuple[Kind, ...], tuple[Reduction, list[DType]]] = {}
-        self._planner = reductions.planner()
+        weakref.finalize(self, _drop_plans, self._operation._definitions, self._reductions)
         update_wrapper(self, function)
 
     def _operands(self, args: Sequence[Any], kwargs: dict[str, Any], outs: Sequence[Any] = ()) -> list[Any]:
@@ -159,15 +169,15 @@ class FusedKernel:
         inputs = [View(device, view.buffer, view.layout.broadcast(shape)) for view in views]
         scalars = [as_scalar(number, dtype, name) for number, dtype in zip(numbers, dtypes)]
         keepdims = check_flag(keepdims, "keepdims")
-        return wrap(reductions.reduce(reduction, inputs, axes, keepdims, scalars, self._planner)[0])
+        return wrap(reductions.reduce(reduction, inputs, axes, keepdims, scalars)[0])
 
     def source(self, *args: Any, **kwargs: Any) -> str:
         """The generated source for the dtypes and the device of these arguments. Nothing is run."""
         operands = self._operands(args, kwargs)
         info = next(item for item in operands if type(item) is View).device.info
         if self._reduce is None:
-            _, definition, kernel, *_ = self._operation.recipe(operands, None)
-            generated: Kernel = kernel or definition.map.kernel()
+            _, definition, plan, *_ = self._operation.recipe(operands, None)
+            generated: Kernel = plan.kernel if plan else definition.map.kernel()
         else:
             generated = self._reduction(operands)[0].only.kernel()
         return generated.source(info.dialect, info.schedule)

@@ -13,7 +13,9 @@ import numpy as np
 
 from ..devices.checks import check_same_device
 from ..devices.foreign import view_of
-from ..devices.view import View, allocate, copy, dense_copy, from_host, run_map
+from ..devices.launch import launch
+from ..devices.memory import copy, dense_copy, from_host
+from ..devices.view import View, allocate
 from ..kernels import basic
 from ..kernels.dtypes import INT64, INTEGERS, RAW, DType, promote
 from ..kernels.graph import cast
@@ -22,52 +24,77 @@ from ..kernels.map import Map
 from ..kernels.trace import Trace
 from . import reductions
 from .operands import check_dtype, result_device
-from .values import as_shape
+from .values import MAX_AXES, as_shape, is_whole
+
+_BASIC = frozenset({int, slice, tuple, type(None), type(...)})
+_new = tuple.__new__
 
 
 def is_row_index(index: object) -> bool:
+    if type(index) in _BASIC:
+        return False
     return isinstance(index, list) or (hasattr(index, "shape") and not _is_integer(index))
 
 
 def _is_integer(index: object) -> bool:
     if isinstance(index, np.ndarray):
         return index.ndim == 0 and index.dtype.kind in "iu"
-    return isinstance(index, numbers.Integral) and not isinstance(index, bool)
+    return is_whole(index)
+
+
+def _entries(index: Any, shape: Shape) -> Sequence[Any]:
+    """A checked index as Python's integers, slices and None, with slices in place of `...`."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    at, spare = None, len(shape)
+    for position, item in enumerate(items):
+        if item is Ellipsis:
+            at, spare = position, spare if at is None else -1
+        elif item is not None:
+            spare -= 1
+            if type(item) is not slice and type(item) is not int:
+                if not _is_integer(item):
+                    raise IndexError(
+                        f"index: got {type(item).__name__}, expected integers, slices, None and ...; an array of row "
+                        f"numbers can only be the whole index of a read, and tercet.where takes the place of a mask"
+                    )
+                items[position] = operator.index(item)
+    if spare < 0:
+        raise IndexError(f"index: got {index!r} for shape {shape}, expected at most one entry an axis and one ...")
+    if at is not None:
+        items[at : at + 1] = [slice(None)] * spare
+    return items
 
 
 def sliced(view: View, index: Any) -> View:
     """NumPy's basic indexing."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    for item in items:
-        if not (item is None or item is Ellipsis or isinstance(item, slice) or _is_integer(item)):
-            raise IndexError(
-                f"index: got {type(item).__name__}, expected integers, slices, None and ...; an array of row numbers "
-                f"can only be the whole index of a read, and tercet.where takes the place of a mask"
-            )
-    dtype, lengths, strides = view.layout
-    ellipses = [position for position, item in enumerate(items) if item is Ellipsis]
-    spare = len(lengths) - sum(item is not None and item is not Ellipsis for item in items)
-    if spare < 0 or len(ellipses) > 1:
-        raise IndexError(f"index: got {index!r} for shape {lengths}, expected at most one entry an axis and one ...")
-    at = ellipses[0] if ellipses else len(items)
-    items[at : at + 1] = [slice(None)] * spare
-    axes: list[tuple[int, int]] = []
+    if index is Ellipsis:
+        return view
+    dtype, lengths, steps = view[2]
+    is_plain = lengths and (type(index) is int or type(index) is slice)
+    shape: Shape = ()
+    strides: Shape = ()
     offset = axis = 0
-    for item in items:
+    for item in (index,) if is_plain else _entries(index, lengths):
         if item is None:
-            axes.append((1, 0))
+            shape, strides = (*shape, 1), (*strides, 0)
             continue
-        if isinstance(item, slice):
-            taken = range(*item.indices(lengths[axis]))
-            axes.append((len(taken), strides[axis] * (taken.step if len(taken) > 1 else 1)))
-            offset += taken.start * strides[axis]
-        elif -lengths[axis] <= (position := operator.index(item)) < lengths[axis]:
-            offset += position % lengths[axis] * strides[axis]
+        length, stride = lengths[axis], steps[axis]
+        if type(item) is slice:
+            start, stop, step = item.indices(length)
+            length = len(range(start, stop, step))
+            shape += (length,)
+            strides += (stride * step if length > 1 else stride,)
+            offset += start * stride
+        elif -length <= item < length:
+            offset += item % length * stride
         else:
-            raise IndexError(f"index: got {position} for axis {axis}, which has length {lengths[axis]}")
+            raise IndexError(f"index: got {item} for axis {axis}, which has length {length}")
         axis += 1
-    shape = as_shape([length for length, _ in axes], "index")
-    return view.reshaped(Layout(dtype, shape, tuple(s for _, s in axes)), 0 if 0 in shape else offset * dtype.itemsize)
+    shape += lengths[axis:]
+    if len(shape) > MAX_AXES:
+        raise ValueError(f"index: got {len(shape)} axes, expected at most {MAX_AXES}")
+    layout = _new(Layout, (dtype, shape, strides + steps[axis:]))
+    return view.reshaped(layout, 0 if 0 in shape else offset * dtype.itemsize)
 
 
 def reshape(view: View, wanted: Any) -> View:
@@ -94,7 +121,8 @@ def reshape(view: View, wanted: Any) -> View:
 
 
 def broadcast_to(view: View, shape: Shape, argument: str) -> View:
-    own = view.layout.shape
+    if (own := view.layout.shape) == shape:
+        return view
     if len(own) > len(shape) or any(n not in (1, wanted) for n, wanted in zip(reversed(own), reversed(shape))):
         raise ValueError(f"{argument}: got shape {own}, which does not broadcast to {shape}")
     return view.reshaped(view.layout.broadcast(shape))
@@ -122,7 +150,7 @@ def whole_numbers(index: Any, near: View | None, low: int, end: int, argument: s
 def counting(like: View, count: int, step: int = 1) -> View:
     """0, step, 2 step, ... on the device of `like`."""
     result = allocate(like.device, Layout.dense(INT64, (count,)))
-    run_map(basic.multiples(), [result], [step])
+    launch(basic.multiples(), [result], [step])
     return result
 
 
@@ -148,7 +176,7 @@ def take_rows(view: View, index: Any) -> View:
         shape = (*numbers.layout.shape, width)
         columns = broadcast_to(counting(view, width, step), shape, "index")
         arrays = [reshape(out, shape), broadcast_to(sliced(numbers, (..., None)), shape, "index"), columns, view]
-        run_map(_gather(view.layout.dtype.itemsize, numbers.layout.dtype), arrays, [rows, view.layout.strides[0]])
+        launch(_gather(view.layout.dtype.itemsize, numbers.layout.dtype), arrays, [rows, view.layout.strides[0]])
     return out
 
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from ..devices.checks import check_flag, check_same_device, check_shape, check_writeable
 from ..devices.foreign import is_device_array, view_of
+from ..devices.memory import as_host_array, dense_copy, download, fill, from_host, read_number
 from ..devices.protocol import Device
 from ..devices.registry import get_device
-from ..devices.view import View, allocate, as_host_array, dense_copy, download, fill, from_host, read_number
+from ..devices.view import View, allocate
 from ..kernels.dtypes import FLOATS, INTEGERS, SUPPORTED, Array, DType, as_dtype
 from ..kernels.layout import Layout, Shape
 from . import arithmetic, exchange, indexing, products, reductions, sampling, transfer
@@ -20,7 +21,7 @@ from .display import describe
 from .elementwise import Operation
 from .operands import NUMBERS, check_dtype, gather_operands
 from .reductions import Stats, as_axes
-from .values import as_shape, host_values
+from .values import as_shape, bits_of_number, host_values
 
 Self = TypeVar("Self", bound="Matrix")
 Axis = int | Sequence[int] | None
@@ -192,7 +193,8 @@ class Matrix:
 
     def astype(self, dtype: object) -> Matrix:
         """A converted copy. Floats round to nearest even; as integers they truncate and saturate, and NaN gives 0."""
-        return Matrix(self, as_dtype(dtype))
+        check_dtype(self.device, wanted := as_dtype(dtype), "dtype")
+        return wrap(dense_copy(self._view, wanted))
 
     def to(self, device: str | Device) -> Matrix:
         """A copy on another device, or this very Matrix if it is there already."""
@@ -244,7 +246,12 @@ class Matrix:
     def __setitem__(self, index: Any, value: Any) -> None:
         target = indexing.sliced(self._view, index)
         check_writeable(target, "the Matrix")
-        if is_device_array(value):
+        if type(value) in NUMBERS:
+            fill(target, bits_of_number(value, target.layout.dtype, "value"))
+            return
+        if isinstance(value, Matrix) and value._view.device is target.device:
+            source = value._view
+        elif is_device_array(value):
             source = view_of(value, "value", self.device)
             check_same_device(source, "the value", target, "the Matrix")
             as_dtype(source.layout.dtype, argument="value")

@@ -11,10 +11,11 @@ import numpy as np
 
 from ..devices.checks import check_same_device, check_writeable
 from ..devices.foreign import is_instance, mark_written, view_of
+from ..devices.memory import dense_copy
 from ..devices.overlap import overlaps, same_elements
 from ..devices.protocol import Device
 from ..devices.registry import is_reproducible_twin
-from ..devices.view import View, dense_copy, no_float64
+from ..devices.view import View, no_float64
 from ..kernels.dtypes import BOOL, FLOAT64, FLOATS, HALVES, INT64, DType, as_dtype, is_bfloat16, promote
 from ..kernels.layout import Shape
 from .values import convert_on_host
@@ -120,6 +121,7 @@ def check_out(name: str, out: View, shape: Shape, dtype: DType) -> None:
 
 def safe_from(source: View, outputs: Sequence[View]) -> View:
     """The source, or a copy if writing an output could change an element before it is read."""
-    if any(overlaps(source, out) and not same_elements(source, out) for out in outputs):
-        return dense_copy(source)
+    for out in outputs:
+        if overlaps(source, out) and not same_elements(source, out):
+            return dense_copy(source)
     return source

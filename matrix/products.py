@@ -1,19 +1,24 @@
-"""Matrix products."""
+"""Products of matrices, and of arrays over several axes."""
 
 from __future__ import annotations
 
+import math
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 from ..devices import recording
 from ..devices.checks import check_same_device
+from ..devices.launch import LaunchPlan, prepare
+from ..devices.memory import copy
 from ..devices.overlap import overlaps
 from ..devices.protocol import Device
-from ..devices.view import Call, View, allocate, copy
-from ..kernels.contract import Contract, Factor, split_depth
+from ..devices.view import View, allocate
+from ..kernels.contract import Contract, split_depth
 from ..kernels.dtypes import DType, promote
-from ..kernels.layout import Layout
-from . import reductions
+from ..kernels.graph import Value
+from ..kernels.layout import Layout, Shape
+from ..kernels.trace import Trace
+from . import arithmetic, reductions
 from .operands import broadcast_shapes, check_dtype, check_out, result_device
 
 #: Below this many multiply-adds a vendor's library does not make up for the cost of calling it.
@@ -22,17 +27,73 @@ _new = tuple.__new__
 
 
 @cache
-def product(a: DType, b: DType, compute: DType, stored: DType) -> Contract:
-    return Contract(a, b, compute, lambda trace, total: trace.stream(stored).store(total))
+def _product(a: DType, b: DType, compute: DType, stored: DType, adds_bias: bool) -> Contract:
+    def epilogue(trace: Trace, total: Value) -> None:
+        trace.stream(stored).store(total + trace.stream(stored).load() if adds_bias else total)
+
+    return Contract(a, b, compute, epilogue)
 
 
-class _Plan(NamedTuple):
+class _Product(NamedTuple):
+    """All of a product that depends on layouts alone."""
+
     result: Layout
-    #: The partial products, where k is cut into parts.
+    #: The partial products, where k is cut into parts. A bias is then added to their sum, and else by the kernel.
     partials: Layout | None
-    call: Call | None
+    #: None for an empty result.
+    plan: LaunchPlan | None
     is_large: bool
     nbytes: int
+
+
+def _plan_product(
+    device: Device, a: Layout, b: Layout, shape: Shape, row_axes: int, k_axes: int, bias: Layout | None = None
+) -> _Product:
+    """A's axes are the batch, the rows and k. B's are the same batch, k, and one of columns."""
+    result = Layout.dense(promote(a.dtype, b.dtype), shape)
+    check_dtype(device, result.dtype, "matmul")
+    if result.size == 0:
+        return _Product(result, None, None, False, 1)
+    compute, depth = reductions.accumulator(result.dtype), math.prod(a.shape[-k_axes:])
+    parts, part_depth = split_depth(result.size, depth)
+    partials = Layout.dense(compute, (parts, *shape)) if parts > 1 else None
+    matrices, columns = math.prod(b.shape[: -k_axes - 1]), b.shape[-1]
+    sums = Layout.dense((partials or result).dtype, (parts * matrices, result.size // matrices // columns, columns))
+    streams = [sums] if bias is None or partials else [sums, bias.broadcast(sums.shape)]
+    definition = _product(a.dtype, b.dtype, compute, sums.dtype, len(streams) > 1)
+    plan = prepare(definition, device, (a, b, *streams), (row_axes, k_axes, part_depth))
+    return _Product(result, partials, plan, result.size * depth >= _VENDOR_PRODUCTS, result.nbytes)
+
+
+def _multiply(product: _Product, a: View, b: View, out: View, bias: View | None = None) -> View:
+    """With the generated kernel. The result is `out`, unless it is a sum of partial products."""
+    device, (_, partials, plan, _, _) = out.device, product
+    if plan is None:
+        return out
+    if partials is None:
+        plan.run(device, [view.buffer for view in (a, b, out, bias) if view is not None])
+        return out
+    sums = allocate(device, partials)
+    plan.run(device, (a.buffer, b.buffer, sums.buffer))
+    # A bias joins the sum before that is rounded to the result's dtype.
+    stored = out.layout.dtype if bias is None else partials.dtype
+    (total,) = reductions.reduce(reductions.partial_products(partials.dtype, stored), [sums], (0,))
+    return total if bias is None else arithmetic.ADD((total, bias), (out,))[0]
+
+
+@lru_cache(maxsize=1024)
+def _plan_tensordot(a: Layout, b: Layout, bias: Layout | None, device: Device) -> _Product:
+    k_axes = len(b.shape) - 1
+    return _plan_product(device, a, b, (*a.shape[:-k_axes], b.shape[-1]), len(a.shape) - k_axes, k_axes, bias)
+
+
+def tensordot(a: View, b: View, bias: View | None = None) -> View:
+    """Sums over all of `b`'s axes but the last, which are `a`'s last ones. `bias` has one value for each column.
+
+    The operands may have any strides, so a window view of an image needs no unfolded copy.
+    """
+    product = _plan_tensordot(a.layout, b.layout, bias and bias.layout, a.device)
+    return _multiply(product, a, b, allocate(a.device, product.result), bias)
 
 
 def _with_axis(layout: Layout, at: int) -> Layout:
@@ -43,29 +104,17 @@ def _with_axis(layout: Layout, at: int) -> Layout:
 
 
 @lru_cache(maxsize=4096)
-def _plan(a: Layout, b: Layout, device: Device) -> _Plan:
+def _plan_matmul(a: Layout, b: Layout, device: Device) -> _Product:
     if not a.shape or not b.shape or a.shape[-1] != b.shape[max(len(b.shape) - 2, 0)]:
         raise ValueError(f"matmul: got shapes {a.shape} and {b.shape}, expected (..., m, k) and (..., k, n)")
-    dtype = promote(a.dtype, b.dtype)
-    check_dtype(device, dtype, "matmul")
-    compute = reductions.accumulator(dtype)
     batch = broadcast_shapes("matmul's batch axes", [a.shape[:-2], b.shape[:-2]])
-    result = Layout.dense(dtype, (*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ())))
-    if result.size == 0:
-        return _Plan(result, None, None, False, 1)
+    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ()))
     a, b = _with_axis(a, 0) if len(a.shape) == 1 else a, _with_axis(b, 1) if len(b.shape) == 1 else b
     if len(b.shape) == 2:
         # One B for the whole batch: the batch is just more rows.
-        factors = [Factor.of(a, outer=len(a.shape) - 1), Factor.of(b)]
-    else:
-        factors = [Factor.of(layout.broadcast((*batch, *layout.shape[-2:]))) for layout in (a, b)]
-    parts, depth = split_depth(result.size, a.shape[-1])
-    stored = compute if parts > 1 else dtype
-    sums = Layout.dense(stored, (parts * factors[0].batch.size, factors[0].outer.size, b.shape[-1]))
-    part = product(a.dtype, b.dtype, compute, stored).plan([*factors, Factor.of(sums)], device.info.schedule, depth)
-    partials = Layout.dense(compute, (parts, *result.shape)) if parts > 1 else None
-    call, is_large = Call(device, part.kernel, part.launch), result.size * a.shape[-1] >= _VENDOR_PRODUCTS
-    return _Plan(result, partials, call, is_large, result.nbytes)
+        return _plan_product(device, a, b, shape, len(a.shape) - 1, 1)
+    a, b = (layout.broadcast((*batch, *layout.shape[-2:])) for layout in (a, b))
+    return _plan_product(device, a, b, shape, 1, 1)
 
 
 def matmul(a: View, b: View, out: View | None = None) -> View:
@@ -73,17 +122,14 @@ def matmul(a: View, b: View, out: View | None = None) -> View:
     if device is not b.device:
         check_same_device(b, "operand 2 of matmul", a, "operand 1")
         device = result_device([a, b])
-    layout, partials, call, is_large, nbytes = _plan(a[2], b[2], device)
+    layout, partials, plan, is_large, nbytes = product = _plan_matmul(a[2], b[2], device)
     if out is not None:
         check_out("matmul", out, layout.shape, layout.dtype)
-    elif call and partials is None and not is_large and nbytes <= device.info.max_buffer:
+    elif plan and partials is None and not is_large and nbytes <= device.info.max_buffer:
         # For a small product the rest of this function would be a tenth of the time.
         buffer = device.allocate(nbytes)
-        command = call.commands.get((a[1][1], b[1][1], buffer[1], b""))
-        if command and recording.current.commands is None:
-            command()
-        else:
-            call.run((a[1], b[1], buffer))
+        if not plan.run_again((a[1][1], b[1][1], buffer[1], b"")):
+            plan.run(device, (a[1], b[1], buffer))
         return _new(View, (device, buffer, layout, True))
     if out is not None and out.layout == layout and not overlaps(out, a) and not overlaps(out, b):
         result = out
@@ -91,11 +137,8 @@ def matmul(a: View, b: View, out: View | None = None) -> View:
         result = allocate(device, layout)
     if is_large and (vendor := device.gemm(result[1:3], a[1:3], b[1:3])):
         recording.submit(device, vendor)
-    elif call is not None:
-        sums = result if partials is None else allocate(device, partials)
-        call.run((a.buffer, b.buffer, sums.buffer))
-        if partials is not None:
-            (result,) = reductions.reduce(reductions.partial_products(partials.dtype, layout.dtype), [sums], (0,))
+    else:
+        result = _multiply(product, a, b, result)
     if out is not None and result is not out:
         copy(out, result)
     return result

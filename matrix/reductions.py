@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
 from numpy.exceptions import AxisError
 
-from ..devices.protocol import Device
-from ..devices.view import Call, View, allocate, allocate_arena, download, run_map
+from ..devices.launch import launch
+from ..devices.memory import allocate_arena, download
+from ..devices.view import View, allocate
 from ..kernels import folds, functions
 from ..kernels.convert import convert
 from ..kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, arithmetic
 from ..kernels.graph import Value, cast
 from ..kernels.layout import Layout, Shape
 from ..kernels.map import Map
-from ..kernels.reduce import POSITION, Reduction, Rows, Totals, count_chunks, split_axes
+from ..kernels.reduce import POSITION, Reduction, Totals, count_chunks
 from ..kernels.trace import Trace
 from .operands import check_dtype
+from .values import is_whole
 
 
 class Stats(NamedTuple):
@@ -35,8 +36,10 @@ class Stats(NamedTuple):
 
 def as_axes(axis: Any, rank: int, argument: str = "axis") -> Shape:
     """Axis numbers from 0, in the order given; None means all."""
-    given = tuple(range(rank)) if axis is None else tuple(axis) if isinstance(axis, tuple | list) else (axis,)
-    if not all(isinstance(item, numbers.Integral) and not isinstance(item, bool) for item in given):
+    if axis is None:
+        return tuple(range(rank))
+    given = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    if not all(map(is_whole, given)):
         raise TypeError(f"{argument}: got {axis!r}, expected a whole number or a tuple of them")
     if not all(-rank <= item < rank for item in given):
         raise AxisError(f"{argument}: got {axis!r}, which is out of range for {rank} axes")
@@ -46,35 +49,8 @@ def as_axes(axis: Any, rank: int, argument: str = "axis") -> Shape:
     return axes
 
 
-def _plan(
-    reduction: Reduction, layouts: tuple[Layout, ...], axes: Shape, device: Device
-) -> tuple[int, list[Layout], list[Call]]:
-    order = (*(axis for axis in range(len(layouts[0].shape)) if axis not in axes), *sorted(axes))
-    rows, schedule = Rows([layout.permuted(order) for layout in layouts], len(axes)), device.info.schedule
-    count, length = split_axes(rows.layouts[0], len(axes))
-    if count_chunks(length) == 1:
-        partials, parts = [], reduction.only.plan([rows], schedule)
-    else:
-        partials = [Layout.dense(dtype, (count, count_chunks(length))) for dtype in reduction.partial_dtypes]
-        parts = reduction.first.plan([rows], schedule) + reduction.second.plan([Rows(partials, 1)], schedule)
-    return length, partials, [Call(device, kernel, launch) for kernel, launch, _ in parts]
-
-
-def planner() -> Callable[..., Any]:
-    """A cache of plans. It keeps their kernels alive, so a user's kernel has its own."""
-    return lru_cache(maxsize=4096)(_plan)
-
-
-_shared_planner = planner()
-
-
 def reduce(
-    reduction: Reduction,
-    inputs: Sequence[View],
-    axes: Shape,
-    keepdims: bool = False,
-    scalars: Sequence[Any] = (),
-    plan: Callable[..., Any] = _shared_planner,
+    reduction: Reduction, inputs: Sequence[View], axes: Shape, keepdims: bool = False, scalars: Sequence[Any] = ()
 ) -> list[View]:
     """Run a reduction over inputs of one shape."""
     device, shape = inputs[0].device, inputs[0].layout.shape
@@ -82,7 +58,7 @@ def reduce(
     for slot, _ in reduction.only.outputs:
         check_dtype(device, slot.dtype, "this reduction")
     outputs = [allocate(device, Layout.dense(slot.dtype, kept)) for slot, _ in reduction.only.outputs]
-    _run(reduction, inputs, axes, outputs, scalars, plan)
+    _run(reduction, inputs, axes, outputs, scalars)
     return outputs
 
 
@@ -96,25 +72,17 @@ def _to_numbers(reduction: Reduction, view: View) -> list[Any]:
 
 
 def _run(
-    reduction: Reduction,
-    inputs: Sequence[View],
-    axes: Shape,
-    outputs: list[View],
-    scalars: Sequence[Any],
-    plan: Callable[..., Any] = _shared_planner,
+    reduction: Reduction, inputs: Sequence[View], axes: Shape, outputs: list[View], scalars: Sequence[Any]
 ) -> None:
-    device = inputs[0].device
-    length, partial_layouts, calls = plan(reduction, tuple([view.layout for view in inputs]), axes, device)
-    partials = [allocate(device, layout) for layout in partial_layouts]
-    if partials:
-        passes = [
-            ([*inputs, *partials], reduction.first.pack(scalars)),
-            (partials + outputs, reduction.second.pack([length])),
-        ]
-    else:
-        passes = [([*inputs, *outputs], reduction.only.pack([*scalars, length]))]
-    for call, (arrays, packed) in zip(calls, passes):
-        call.run([view.buffer for view in arrays], packed)
+    device, shape = inputs[0].device, inputs[0].layout.shape
+    length = math.prod([shape[axis] for axis in axes])
+    if (chunks := count_chunks(length)) == 1:
+        launch(reduction.only, [*inputs, *outputs], [*scalars, length], axes)
+        return
+    rows = outputs[0].layout.size
+    partials = [allocate(device, Layout.dense(dtype, (rows, chunks))) for dtype in reduction.partial_dtypes]
+    launch(reduction.first, [*inputs, *partials], scalars, axes)
+    launch(reduction.second, partials + outputs, [length], (1,))
 
 
 def check_not_empty(name: str, shape: Shape, axes: Shape) -> None:
@@ -239,7 +207,7 @@ def softmax(view: View, axes: Shape) -> View:
 
     peak = spread(largest, [view])
     out = allocate(view.device, Layout.dense(result, shape))
-    run_map(divide, [view, peak, spread(total, [view, peak]), out])
+    launch(divide, [view, peak, spread(total, [view, peak]), out])
     return out
 
 

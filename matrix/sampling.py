@@ -11,7 +11,8 @@ import numpy as np
 
 from ..devices import recording
 from ..devices.checks import check_count, check_number
-from ..devices.view import View, run_map
+from ..devices.launch import launch
+from ..devices.view import View
 from ..kernels import random
 from ..kernels.convert import to_half, widen
 from ..kernels.dtypes import FLOAT64, HALVES, INT64, DType, arithmetic
@@ -62,7 +63,7 @@ def fill_uniform(view: View, low: Any, high: Any, seed: Any) -> None:
     low = _check_size(low, "low", dtype)
     high = _check_size(high, "high", dtype, low)
     _check_size(high - low, "high - low", arithmetic(dtype))
-    run_map(
+    launch(
         _sampler(dtype, False),
         [view],
         [_key(seed, False), as_scalar(low, dtype, "low"), as_scalar(high, dtype, "high")],
@@ -72,4 +73,4 @@ def fill_uniform(view: View, low: Any, high: Any, seed: Any) -> None:
 def fill_normal(view: View, mean: Any, std: Any, seed: Any) -> None:
     dtype = view.layout.dtype
     numbers = _check_size(mean, "mean", dtype), _check_size(std, "std", dtype, 0.0)
-    run_map(_sampler(dtype, True), [view], [_key(seed, True), *numbers])
+    launch(_sampler(dtype, True), [view], [_key(seed, True), *numbers])

@@ -9,9 +9,10 @@ import numpy as np
 
 from ..devices.checks import check_writeable
 from ..devices.foreign import is_device_array, is_instance, mark_written, view_of
+from ..devices.memory import copy, dense_copy, download, from_host, upload
 from ..devices.overlap import same_elements
 from ..devices.protocol import Device
-from ..devices.view import View, copy, dense_copy, download, from_host, upload
+from ..devices.view import View
 from ..kernels.dtypes import BOOL, Array, DType, as_dtype
 from . import indexing
 from .operands import check_dtype, safe_from

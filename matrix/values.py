@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import math
 import numbers
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from ..devices import recording
 from ..devices.foreign import is_instance
+from ..devices.memory import dense_copy, download, from_host
 from ..devices.registry import open_device
-from ..devices.view import dense_copy, download, from_host
 from ..kernels.dtypes import FLOAT64, SUPPORTED, Array, DType, is_bfloat16
 from ..kernels.layout import Shape
 
 MAX_AXES = 32
 
 
+def is_whole(value: object) -> bool:
+    # The first test is only for speed: asking an abstract class takes half a microsecond.
+    return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
+
+
 def as_shape(shape: Any, argument: str = "shape", *, lowest: int = 0) -> Shape:
-    lengths = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
-    if not all(isinstance(length, numbers.Integral) and not isinstance(length, bool) for length in lengths):
+    lengths = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
+    if not all(map(is_whole, lengths)):
         raise TypeError(f"{argument}: got {shape!r}, expected a whole number or a tuple of them")
     if len(lengths) > MAX_AXES:
         raise ValueError(f"{argument}: got {len(lengths)} axes, expected at most {MAX_AXES}")
-    if not all(lowest <= length < 2**62 for length in lengths):
+    if lengths and not lowest <= min(lengths) <= max(lengths) < 2**62:
         raise ValueError(f"{argument}: got {shape!r}, expected lengths from 0 to 2**62")
     return tuple(map(int, lengths))
 
@@ -51,6 +58,17 @@ def host_values(data: Any, dtype: DType | None, argument: str) -> Array:
         if not limits.min - 1 < array.min().item() <= array.max().item() < limits.max + 1:
             raise OverflowError(f"{argument}: got a value that does not fit in {dtype} ({limits.min} to {limits.max})")
     return array if dtype is None else convert_on_host(array, dtype)
+
+
+def bits_of_number(number: float, dtype: DType, argument: str) -> int:
+    """One of Python's numbers as an element of this dtype."""
+    # As a key -0.0 would equal 0.0, so its sign is part of the key.
+    return _bits_of_number(number, number == 0 and math.copysign(1, number), dtype, argument)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _bits_of_number(number: float, _: float, dtype: DType, argument: str) -> int:
+    return int.from_bytes(host_values(number, dtype, argument).tobytes(), "little")
 
 
 def convert_on_host(array: Array, dtype: DType) -> Array:

@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
-import math
-from functools import cache, lru_cache
-
 from ..devices.checks import check_count, check_flag
 from ..devices.protocol import Device
-from ..devices.view import Call, allocate
-from ..kernels.contract import Contract, Factor, split_depth
-from ..kernels.dtypes import DType, arithmetic
-from ..kernels.graph import Value
-from ..kernels.layout import Layout
-from ..kernels.trace import Trace
+from ..kernels.dtypes import arithmetic
 from ..matrix.matrix import Matrix, wrap
-from ..matrix.products import product
+from ..matrix.products import tensordot
 from .arrays import (
     as_gradient,
     as_input,
@@ -30,40 +22,9 @@ from .layer import Layer, fresh_key
 from .windows import Windows, as_pair
 
 
-@cache
-def _product_plus_bias(dtype: DType) -> Contract:
-    def epilogue(trace: Trace, total: Value) -> None:
-        trace.stream(dtype).store(total + trace.stream(dtype).load())
-
-    return Contract(dtype, dtype, arithmetic(dtype), epilogue)
-
-
-@lru_cache(maxsize=1024)
-def _plan(a: Layout, b: Layout, bias: Layout | None, device: Device) -> tuple[Call, Layout]:
-    rows, columns, compute = math.prod(a.shape[:3]), b.shape[-1], arithmetic(a.dtype)
-    parts, depth = split_depth(rows * columns, math.prod(a.shape[3:]))
-    sums = Layout.dense(compute if parts > 1 else a.dtype, (parts, rows, columns))
-    factors = [Factor.of(a, 3, 3), Factor.of(b, 3, 1), Factor.of(sums)]
-    definition = product(a.dtype, a.dtype, compute, sums.dtype)
-    if bias is not None and parts == 1:
-        definition, factors = _product_plus_bias(a.dtype), [*factors, Factor.of(bias.broadcast(sums.shape))]
-    kernel, launch, _ = definition.plan(factors, device.info.schedule, depth)
-    return Call(device, kernel, launch), sums
-
-
 def _contract(a: Matrix, b: Matrix, bias: Matrix | None = None) -> Matrix:
     """Sums over the last three axes of `a` and the first three of `b`."""
-    shape = (*a.shape[:3], b.shape[-1])
-    if 0 in shape or 0 in a.shape:
-        return Matrix.zeros(shape, a.dtype, a.device)
-    call, layout = _plan(a._view.layout, b._view.layout, None if bias is None else bias._view.layout, a.device)
-    sums = wrap(allocate(a.device, layout))
-    is_whole = len(sums) == 1
-    call.run([x._view.buffer for x in (a, b, sums, *([bias] if is_whole and bias is not None else []))])
-    if is_whole:
-        return sums.reshape(shape)
-    total = sums.sum(0) if bias is None else sums.sum(0) + bias
-    return (total if total.dtype == a.dtype else total.astype(a.dtype)).reshape(shape)
+    return wrap(tensordot(a._view, b._view, None if bias is None else bias._view))
 
 
 class Conv2d(Layer):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..devices import recording
 from ..devices.checks import check_number
-from ..devices.view import run_map
+from ..devices.launch import launch
 from ..kernels import random
 from ..kernels.dtypes import INT32, INT64, UINT32, DType, arithmetic
 from ..kernels.graph import cast, where
@@ -67,7 +67,7 @@ class Dropout(Layer):
         skipped = first * (x.size if x.size % count else x.size // count)
         scalars = [skipped, round(self.p * _LEVELS), 1 / (1 - self.p) if self.p < 1 else 0.0]
         self._factors = Matrix.empty(x.shape, arithmetic(x.dtype), x.device)
-        run_map(_masking(x.dtype), [array._view for array in (result, self._factors, x, self._counter)], scalars)
+        launch(_masking(x.dtype), [array._view for array in (result, self._factors, x, self._counter)], scalars)
         return result
 
     def forward(self, x: Matrix) -> Matrix:

@@ -61,8 +61,7 @@ class NLLLoss(Loss):
         count, classes = prediction.shape
         check_shape(target._view, "target", (count,))
         as_dtype(target.dtype, INTEGERS, "target")
-        if recording.current.commands is None:
-            indexing.whole_numbers(target, None, 0, classes, "target")
+        recording.outside_replay(lambda: indexing.whole_numbers(target, None, 0, classes, "target"))
         self._prediction = prediction
         self._operands = (
             self._log_probabilities(wide(prediction)),

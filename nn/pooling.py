@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from functools import cache
 
-from ..devices.view import run_map
+from ..devices.launch import launch
 from ..kernels import folds
 from ..kernels.dtypes import INT32, DType, arithmetic
 from ..kernels.functions import maximum
@@ -133,12 +133,12 @@ class MaxPool2d(_Pool):
         else:
             places = [patches[:, :, :, row, column] for row, column in itertools.product(*map(range, self.kernel_size))]
             y, self._winners = (Matrix.empty(places[0].shape, dtype, x.device) for dtype in (x.dtype, INT32))
-            run_map(_largest_of_few(x.dtype, len(places)), [array._view for array in (*places, y, self._winners)])
+            launch(_largest_of_few(x.dtype, len(places)), [array._view for array in (*places, y, self._winners)])
         return self._finish(y)
 
     def _scatter(self, g: Matrix, targets: list[Matrix], places: list[int], adds: bool) -> None:
         arrays = [array._view for array in (g, self._winners, *targets)]
-        run_map(_scattering(g.dtype, len(targets), adds, True), arrays, places)
+        launch(_scattering(g.dtype, len(targets), adds, True), arrays, places)
 
 
 class AvgPool2d(_Pool):
@@ -149,4 +149,4 @@ class AvgPool2d(_Pool):
 
     def _scatter(self, g: Matrix, targets: list[Matrix], places: list[int], adds: bool) -> None:
         arrays = [array._view for array in (g, *targets)]
-        run_map(_scattering(g.dtype, len(targets), adds, False), arrays, [float(math.prod(self.kernel_size))])
+        launch(_scattering(g.dtype, len(targets), adds, False), arrays, [float(math.prod(self.kernel_size))])

@@ -5,9 +5,9 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 
+from ..devices.launch import LaunchPlan
 from ..devices.protocol import Buffer, Command, Device, Pointers
-from ..devices.view import program
-from ..kernels.map import Part
+from ..kernels.skeleton import Part
 
 #: Holds the place of a gradient.
 NO_BUFFER = Buffer(None, 0)
@@ -19,8 +19,7 @@ class GradientLaunch:
     ) -> None:
         """`positions` and `buffers` have an entry for each tensor that was planned; `slot` is the gradient's."""
         self._device = device
-        self._program = program(device, part.kernel)
-        self._launch = part.launch
+        self._plan = LaunchPlan(device, part)
         self._positions = [positions[member] for member in part.members]
         self._buffers = [buffer for member in part.members for buffer in buffers[member]]
         self._addresses = array("Q", [buffer.address for buffer in self._buffers])
@@ -29,7 +28,7 @@ class GradientLaunch:
     def bind(self, gradients: Sequence[Buffer], scalars: bytes = b"") -> Command:
         buffers = self._buffers.copy()
         buffers[self._slot] = map(gradients.__getitem__, self._positions)
-        return self._device.bind(self._program, self._launch, buffers, scalars)
+        return self._plan.bind(self._device, buffers, scalars)
 
     def bind_at(self, gradients: list[int], scalars: bytes = b"") -> Command:
         """The same from addresses alone, with no Python object made for any tensor."""
@@ -37,4 +36,4 @@ class GradientLaunch:
         addresses[self._slot] = array(
             "Q", gradients if len(positions) == len(gradients) else [gradients[at] for at in positions]
         )
-        return self._device.bind(self._program, self._launch, Pointers(addresses), scalars)
+        return self._plan.bind(self._device, Pointers(addresses), scalars)

@@ -14,9 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..devices.launch import LaunchPlan
+from ..devices.memory import allocate_arena, dense_copy, download, upload
 from ..devices.protocol import Buffer, Command, DeviceInfo
 from ..devices.registry import host_device
-from ..devices.view import View, allocate, allocate_arena, dense_copy, download, program, upload
+from ..devices.view import View, allocate
 from ..kernels import norm
 from ..kernels.dtypes import FLOAT32, FLOAT64, UINT8, DType, arithmetic
 from ..kernels.layout import Layout
@@ -92,12 +94,10 @@ class Guard:
         for real in sorted(chunks, key=lambda dtype: dtype.itemsize):
             target = self.verdicts[home.info] if real == self._real else allocate(home, _VERDICT)
             definition, row = norm.verdict(real, bool(earlier)), Layout.dense(real, (chunks[real],))
-            ((kernel, launch, _),) = definition.plan([Rows([row] * 3, 1)], home.info.schedule)
+            (part,) = definition.plan([Rows([row] * 3, 1)], home.info.schedule)
             sums = [self._partials[home.info, real].buffer.at(n * row.nbytes) for n in range(3)]
             words = [target.buffer.at(8 * n) for n in range(len(definition.outputs))]
-            commands.append(
-                home.bind(program(home, kernel), launch, [*sums, self._settings.buffer, *earlier, *words], b"")
-            )
+            commands.append(LaunchPlan(home, part).bind(home, [*sums, self._settings.buffer, *earlier, *words]))
             earlier = [target.buffer]
         return commands
 

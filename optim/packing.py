@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+from ..devices.launch import bind_each
+from ..devices.memory import dense_copy
 from ..devices.protocol import Buffer, Command
 from ..devices.survey import Surveyor
-from ..devices.view import View, dense_copy, program
+from ..devices.view import View
 from ..kernels import basic
 from ..kernels.dtypes import FLOAT64, DType
 from ..kernels.graph import cast
@@ -36,11 +38,8 @@ def bind_copies(pairs: Sequence[tuple[View, View]]) -> list[Command]:
     """From the second view of each pair into the first. All have one dtype and device."""
     if not pairs:
         return []
-    device, dtype = pairs[0][0].device, pairs[0][0].layout.dtype
-    return [
-        device.bind(program(device, kernel), launch, [view.buffer for at in members for view in pairs[at]], b"")
-        for kernel, launch, members in basic.copy(dtype, dtype).plan([Operands([a.layout, b.layout]) for a, b in pairs])
-    ]
+    dtype = pairs[0][0].layout.dtype
+    return bind_each(basic.copy(dtype, dtype), pairs)
 
 
 class Run(NamedTuple):
@@ -124,10 +123,7 @@ class Packer:
             places = [run.place for run in runs]
             device, target = places[0].device, places[0].layout.dtype
             if dtype is None:
-                zeros = basic.fill(target.itemsize)
-                ((kernel, launch, _),) = zeros.plan([Operands([place.layout]) for place in places])
-                buffers = [place.buffer for place in places]
-                self._clear.append(device.bind(program(device, kernel), launch, buffers, zeros.pack([0])))
+                self._clear += bind_each(basic.fill(target.itemsize), [[place] for place in places], [0])
                 continue
             weighing = _weighing(target, dtype)
             (part,) = weighing.plan([Operands([x.layout, x.layout._replace(dtype=dtype)]) for x in places])

@@ -12,8 +12,9 @@ import numpy as np
 
 from ..devices.foreign import is_instance, mark_written
 from ..devices.interrupts import Interrupts
+from ..devices.memory import allocate_arena, as_host_array, download
 from ..devices.protocol import Device
-from ..devices.view import View, allocate_arena, as_host_array, download
+from ..devices.view import View
 from ..kernels.dtypes import DType, arithmetic
 from ..kernels.layout import Layout
 from ..kernels.rules import Rule

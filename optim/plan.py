@@ -9,9 +9,10 @@ from typing import Any
 
 from ..devices.cpu import NativeCommands
 from ..devices.interrupts import Interrupts
+from ..devices.memory import writer
 from ..devices.overlap import address_space
 from ..devices.protocol import Command, Device
-from ..devices.view import View, writer
+from ..devices.view import View
 from ..kernels.dtypes import DType, arithmetic
 from ..kernels.map import Operands
 from ..kernels.random import name_key

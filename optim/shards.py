@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..devices.foreign import view_of
+from ..devices.memory import allocate_arena, copy, download, upload
 from ..devices.protocol import Command, Device
-from ..devices.view import View, allocate, allocate_arena, copy, download, upload
+from ..devices.view import View, allocate
 from ..kernels.dtypes import Array, DType, arithmetic
 from ..kernels.layout import Layout, Shape
 from ..kernels.rules import Rule

@@ -10,8 +10,8 @@ import numpy as np
 from ..devices.checks import check_count, check_flag, check_number
 from ..devices.foreign import view_of
 from ..devices.interrupts import Interrupts
+from ..devices.memory import download
 from ..devices.overlap import find_overlap
-from ..devices.view import download
 from ..kernels.layout import Layout
 from ..kernels.update import coefficient_row, state_names
 from . import schedules

@@ -11,9 +11,9 @@ import numpy as np
 from ..devices import recording
 from ..devices.foreign import is_instance, mark_written, pytorch_threads
 from ..devices.interrupts import Interrupts
+from ..devices.memory import download
 from ..devices.protocol import Command
 from ..devices.survey import Survey, Surveyor
-from ..devices.view import download
 from ..kernels.rules import Rule
 from ..kernels.update import state_names
 from ..matrix.matrix import wrap
@@ -140,8 +140,7 @@ class Stepper:
         return self._take(gradients, now)
 
     def _look(self) -> None:
-        if recording.current.commands is not None:
-            recording.forbid("an optimizer's step")
+        recording.forbid("an optimizer's step")
         if self._plan is not None and self._plan.in_doubt is not None:
             _ = self.steps
         if not self._is_watching:

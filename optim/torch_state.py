@@ -13,8 +13,9 @@ import torch
 
 from ..devices.checks import check_number
 from ..devices.foreign import view_of
+from ..devices.launch import launch
 from ..devices.protocol import Buffer
-from ..devices.view import View, run_map
+from ..devices.view import View
 from ..kernels.dtypes import FLOAT32, INT8, DType
 from ..kernels.layout import Layout
 from ..kernels.map import Map
@@ -162,14 +163,14 @@ def _recoding(source: DType, target: DType, is_square: bool) -> Map:
 def _encode(values: torch.Tensor, is_square: bool) -> tuple[torch.Tensor, torch.Tensor]:
     values = _reals(values).float().contiguous()
     codes, scales = torch.empty_like(values, dtype=torch.int8), values.new_empty(-(-values.numel() // BLOCK))
-    run_map(_recoding(FLOAT32, INT8, is_square), [view_of(x, "state") for x in (values, codes, scales)])
+    launch(_recoding(FLOAT32, INT8, is_square), [view_of(x, "state") for x in (values, codes, scales)])
     return codes, scales
 
 
 def _decode(codes: torch.Tensor, scales: torch.Tensor, is_square: bool) -> torch.Tensor:
     values = codes.new_empty(codes.shape, dtype=torch.float32)
     arrays = codes.contiguous(), scales.contiguous(), values
-    run_map(_recoding(INT8, FLOAT32, is_square), [view_of(x, "state") for x in arrays])
+    launch(_recoding(INT8, FLOAT32, is_square), [view_of(x, "state") for x in arrays])
     return values
 
 

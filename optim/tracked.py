@@ -9,9 +9,10 @@ import numpy as np
 
 from ..devices import checks
 from ..devices.foreign import view_of
+from ..devices.memory import allocate_arena
 from ..devices.overlap import find_overlap
 from ..devices.protocol import Device
-from ..devices.view import View, allocate_arena
+from ..devices.view import View
 from ..kernels.dtypes import FLOAT32, HALVES, INT8, INT16, DType, arithmetic, dtype_named, is_bfloat16
 from ..kernels.layout import Layout, Shape
 from ..kernels.trace import BLOCK

@@ -10,12 +10,9 @@ import numpy as np
 from ..devices import recording
 from ..devices.foreign import is_device_array, view_of
 from ..devices.host import HostDevice
+from ..devices.memory import as_host_array
 from ..devices.protocol import Command, Device
-from ..devices.view import Call, allocate, as_host_array
-from ..kernels import basic
 from ..kernels.dtypes import FLOATS, INT64, UINT8, UINT64, Array, DType, as_dtype
-from ..kernels.layout import Layout
-from ..kernels.map import Operands
 from ..matrix.fused import kernel
 from ..matrix.matrix import Matrix, Parameter, wrap
 from ..matrix.values import host_values
@@ -67,7 +64,6 @@ class TrainingStep:
             )
         self._shapes: dict[Any, _Shape] = {}
         self._last: tuple[Any, _Shape] | None = None
-        self._copies: dict[DType, Call] = {}
 
     def begin(self, seed: int, step: int) -> None:
         """A run starts, after so many steps."""
@@ -116,7 +112,7 @@ class TrainingStep:
             shape.has_run = True
         else:
             shape.replay()
-            loss = self._own_copy(shape.loss)
+            loss = shape.loss.copy()
             for parameter, gradient in shape.gradients:
                 parameter._grad = gradient
         return loss
@@ -155,16 +151,6 @@ class TrainingStep:
                     f"update it in place, as in self.total[...] = new, or train with record=False"
                 )
         shape.replay, shape.loss, shape.gradients = replay, loss, [(p, p.grad) for p in self._parameters]
-
-    def _own_copy(self, loss: Matrix) -> Matrix:
-        _, source, layout, _ = loss._view
-        if layout.dtype not in self._copies:
-            one = Layout.dense(layout.dtype, ())
-            (part,) = basic.copy(layout.dtype, layout.dtype).plan([Operands([one, one])])
-            self._copies[layout.dtype] = Call(self.device, part.kernel, part.launch)
-        result = allocate(self.device, layout)
-        self._copies[layout.dtype].run([result.buffer, source])
-        return wrap(result)
 
     def release(self) -> None:
         """Free the recordings and their memory."""

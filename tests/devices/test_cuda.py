@@ -13,7 +13,7 @@ import pytest
 
 import tercet
 from tercet import Matrix
-from tercet.devices.view import bind_map
+from tercet.devices.launch import bind_each
 from tercet.kernels import basic
 from tercet.optim import Adam
 from tests import emulation
@@ -322,7 +322,7 @@ def test_a_step_does_not_wait_for_the_gpu(cupy, count, moves):
 def test_a_batch_is_one_graph_that_runs_in_order_and_holds_its_memory(gpu, cupy, launches):
     source, middle, target = (Matrix.zeros(SIZE, device=gpu)._view for _ in range(3))
     copy = basic.copy(source.layout.dtype, source.layout.dtype)
-    batch = gpu.batch([bind_map(copy, [middle, source]), bind_map(copy, [target, middle])])
+    batch = gpu.batch([bind_each(copy, [[middle, source]])[0], bind_each(copy, [[target, middle]])[0]])
     del middle
     bystander = Matrix.zeros(SIZE, device=gpu)
     launches.clear()

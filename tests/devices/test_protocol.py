@@ -9,7 +9,8 @@ import tercet
 from tercet import Device, DeviceError, Matrix
 from tercet.devices import DeviceInfo, probe
 from tercet.devices.host import NumpyDevice
-from tercet.devices.view import allocate_arena, bind_map, download, from_host
+from tercet.devices.launch import bind_each
+from tercet.devices.memory import allocate_arena, download, from_host
 from tercet.kernels import basic, evaluate
 from tercet.kernels.dtypes import FLOAT32, INT32
 from tercet.kernels.layout import Layout
@@ -46,7 +47,7 @@ def test_bytes_come_back_as_written(device, nbytes):
 
 def test_a_command_runs_when_called_and_as_often(device):
     target, source = (from_host(device, np.full(SIZE, value, np.int32)) for value in (0, 1))
-    command = bind_map(COPY, [target, source])
+    command = bind_each(COPY, [[target, source]])[0]
     device.synchronize()
     assert not download(target).any()
     for value in (2, 3):
@@ -58,7 +59,7 @@ def test_a_command_runs_when_called_and_as_often(device):
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_command_keeps_its_buffers_alive(device, batched):
     target = from_host(device, np.zeros(SIZE, np.int32))
-    command = bind_map(COPY, [target, from_host(device, np.full(SIZE, 7, np.int32))])
+    command = bind_each(COPY, [[target, from_host(device, np.full(SIZE, 7, np.int32))]])[0]
     if batched:
         command = device.batch([command, command])
     gc.collect(0)
@@ -70,7 +71,7 @@ def test_a_command_keeps_its_buffers_alive(device, batched):
 
 def test_a_batch_runs_its_commands_in_order(device):
     a, b, c, d = views = [from_host(device, np.full(SIZE, value, np.int32)) for value in range(4)]
-    commands = [bind_map(COPY, pair) for pair in ([d, a], [a, b], [b, c], [c, d])]
+    commands = [bind_each(COPY, [pair])[0] for pair in ([d, a], [a, b], [b, c], [c, d])]
     calls = []
     rotate = device.batch([commands[0], device.batch(commands[1:3]), device.batch([]), commands[3]])
     mixed = device.batch([*commands[:2], lambda: calls.append(None), *commands[2:]])

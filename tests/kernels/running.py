@@ -4,7 +4,9 @@ from functools import cache
 
 import numpy as np
 
-from tercet.devices.view import allocate, download, from_host, run_map
+from tercet.devices.launch import launch
+from tercet.devices.memory import download, from_host
+from tercet.devices.view import allocate
 from tercet.kernels.layout import Layout
 from tercet.kernels.map import Map
 from tercet.kernels.trace import Trace
@@ -24,5 +26,5 @@ def run(device, function, arrays, dtypes):
     dtypes = tuple(map(np.dtype, dtypes))
     outputs = [allocate(device, Layout.dense(dtype, arrays[0].shape)) for dtype in dtypes]
     definition = _traced(function, tuple(array.dtype for array in arrays), dtypes)
-    run_map(definition, [*(from_host(device, array) for array in arrays), *outputs])
+    launch(definition, [*(from_host(device, array) for array in arrays), *outputs])
     return [download(output) for output in outputs]

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from tercet import Matrix
 from tercet.devices.foreign import view_of
-from tercet.devices.view import copy, download, fill, from_host, program
+from tercet.devices.launch import program
+from tercet.devices.memory import copy, download, fill, from_host
 from tercet.kernels.dtypes import INT32, INT64
 from tercet.kernels.map import CHUNK, Map, Operands
 from tercet.kernels.trace import BLOCK, Trace

@@ -11,7 +11,7 @@ import pytest
 import tercet
 from tercet.devices.cpu import CpuDevice
 from tercet.devices.foreign import view_of
-from tercet.devices.view import run_map
+from tercet.devices.launch import launch
 from tercet.kernels.dtypes import BOOL, FLOAT32, INT32, UINT32
 from tercet.kernels.functions import maximum, minimum
 from tercet.kernels.graph import bits_of, cast, sqrt, where
@@ -87,7 +87,7 @@ def results(device, function, size, scalars):
         arrays = [random.standard_normal(size + 40, np.float32) for _ in range(3)]
         arrays.insert(2, arrays[1])
     views = [view_of(array[3 : 3 + size], "array")._replace(device=device) for array in arrays]
-    run_map(traced(function), views, scalars)
+    launch(traced(function), views, scalars)
     return arrays
 
 

@@ -128,7 +128,7 @@ def test_reproducible_weights_rule_out_a_vendors_product_for_their_gradient(devi
         layer(Matrix(normal(0, (rows, 19)), device=device))
         layer.backward(Matrix(normal(1, (rows, 7)), device=device))
         assert len(asked) == (0 if is_reproducible else 3)
-    products._plan.cache_clear()
+    products._plan_matmul.cache_clear()
 
 
 def test_state_is_loaded_in_place_and_converted():

@@ -9,7 +9,7 @@ import pytest
 
 import tercet
 from tercet import Matrix
-from tercet.devices.view import from_host
+from tercet.devices.memory import from_host
 from tercet.optim import Adam
 from tercet.optim.plan import Plan
 from tests.arrays import assert_same_bits, gradients, normal, train

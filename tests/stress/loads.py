@@ -12,7 +12,7 @@ import pytest
 
 import tercet
 from tercet import Matrix
-from tercet.devices.view import Call
+from tercet.devices.launch import LaunchPlan
 from tercet.kernels import rules
 from tests.backends import on
 
@@ -40,10 +40,10 @@ class Footprint(NamedTuple):
 
 def footprint(device):
     device.synchronize()
-    # How many commands a call remembers at the moment depends on the addresses that it has seen.
-    for call in [item for item in gc.get_objects() if type(item) is Call]:
-        assert len(call.commands) <= 16
-        call.commands.clear()
+    # How many commands a plan keeps at the moment depends on the addresses that it has seen.
+    for plan in [item for item in gc.get_objects() if type(item) is LaunchPlan]:
+        assert len(plan.commands) <= 16
+        plan.commands.clear()
     # Two caches that fill slowly, up to 1,024 bias corrections and 4,096 attribute names.
     rules._one_minus_power.cache_clear()
     getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()

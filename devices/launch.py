@@ -1,0 +1,112 @@
+"""The one way to run a kernel: plan it for its arrays' layouts, compile it, bind it to their memory, and submit it.
+
+`launch` does all that, and caches the first three steps. `bind_each` is for a map over many tensors at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+from ..kernels.kernel import Kernel
+from ..kernels.layout import Layout
+from ..kernels.map import Map, Operands
+from ..kernels.skeleton import Part, Skeleton
+from .protocol import Buffer, Command, Device
+from .recording import current as _recording
+from .recording import submit
+from .view import View, no_float64
+
+_MOST_PLANS, _MOST_COMMANDS = 4096, 16
+_new, _address = tuple.__new__, itemgetter(1)
+
+
+def program(device: Device, kernel: Kernel) -> Any:
+    """The kernel compiled for the device, once."""
+    programs = kernel._programs
+    try:
+        return programs[device.info]
+    except KeyError:
+        if kernel.needs_float64 and not device.info.float64:
+            raise no_float64(device) from None
+        return programs.setdefault(device.info, device.compile(kernel))
+
+
+class LaunchPlan:
+    """A compiled kernel and its launch, for arrays of certain layouts wherever they lie on one device.
+
+    Loops tend to use the same addresses again, so it keeps its last few commands. Those hold no handles, so that memory
+    can still be freed; as ever, the device frees it only after queued work. Nor does a plan hold its device.
+    """
+
+    __slots__ = ("_launch", "_program", "commands", "kernel")
+
+    def __init__(self, device: Device, part: Part) -> None:
+        self.kernel, self._launch = part.kernel, part.launch
+        self._program = program(device, part.kernel)
+        #: By the addresses followed by the packed scalars.
+        self.commands: dict[tuple[Any, ...], Command] = {}
+
+    def bind(self, device: Device, buffers: Sequence[Buffer], scalars: bytes = b"") -> Command:
+        """A command that the caller keeps, and that keeps the buffers alive."""
+        return device.bind(self._program, self._launch, buffers, scalars)
+
+    def run(self, device: Device, buffers: Sequence[Buffer], scalars: bytes = b"") -> None:
+        # A recording has to keep its memory, and an offset into an opaque buffer does not say which one.
+        if _recording.commands is not None or device.info.memory == "opaque":
+            submit(device, device.bind(self._program, self._launch, buffers, scalars))
+            return
+        key = (*map(_address, buffers), scalars)
+        command = self.commands.get(key)
+        if command is None:
+            if len(self.commands) >= _MOST_COMMANDS:
+                self.commands.clear()
+            bare = [_new(Buffer, (None, buffer[1])) for buffer in buffers]
+            command = self.commands[key] = device.bind(self._program, self._launch, bare, scalars)
+        command()
+
+    def run_again(self, key: tuple[Any, ...]) -> bool:
+        """Run the command that is kept under this key, if any. The caller then need not check those addresses again."""
+        command = self.commands.get(key)
+        if command is None or _recording.commands is not None:
+            return False
+        command()
+        return True
+
+
+def prepare(
+    definition: Skeleton, device: Device, layouts: tuple[Layout, ...], settings: tuple[int, ...] = ()
+) -> LaunchPlan | None:
+    """The plan for arrays of these layouts, or None if there is nothing to compute."""
+    try:
+        return definition.plans[device.info][layouts, settings]  # type: ignore[no-any-return]
+    except KeyError:
+        pass
+    plans = definition.plans.setdefault(device.info, {})
+    if len(plans) >= _MOST_PLANS:
+        plans.clear()
+    part = definition.plan_one(layouts, settings, device.info.schedule)
+    plan = plans[layouts, settings] = None if part is None else LaunchPlan(device, part)
+    return plan
+
+
+def launch(
+    definition: Skeleton, views: Sequence[View], scalars: Sequence[Any] = (), settings: tuple[int, ...] = ()
+) -> None:
+    """Run a kernel on views of one device, in the order of its slots, or add it to the recording under way.
+
+    `settings` are the whole numbers that the skeleton needs beside the layouts, such as the axes to reduce.
+    """
+    devices, buffers, layouts, _ = zip(*views)
+    if plan := prepare(definition, devices[0], layouts, settings):
+        plan.run(devices[0], buffers, definition.pack(scalars) if scalars else b"")
+
+
+def bind_each(definition: Map, tensors: Sequence[Sequence[View]], scalars: Sequence[Any] = ()) -> list[Command]:
+    """Commands that run a map once for each set of views, in as few launches as their layouts allow."""
+    commands = []
+    for part in definition.plan([Operands([views[s.index].layout for s in definition.streams]) for views in tensors]):
+        device, buffers = tensors[0][0].device, [view.buffer for at in part.members for view in tensors[at]]
+        commands.append(LaunchPlan(device, part).bind(device, buffers, definition.pack(scalars)))
+    return commands
