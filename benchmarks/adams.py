@@ -17,8 +17,8 @@ from tercet.devices.foreign import view_of
 from tercet.devices.launch import bind_each
 from tercet.devices.memory import allocate_arena
 from tercet.kernels.dtypes import UINT32
-from tercet.kernels.map import Map
-from tercet.kernels.trace import Trace
+from tercet.kernels.ir.trace import Trace
+from tercet.kernels.skeletons.map import Map
 
 from .harness import Bench, Contender, Missing
 from .models import Array

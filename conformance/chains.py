@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..kernels.contract import split_depth
 from ..kernels.dtypes import Array
+from ..kernels.skeletons.contract import split_depth
 
 
 def _exact_sum(a: Array, b: Array) -> tuple[Array, Array]:

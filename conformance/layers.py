@@ -12,7 +12,7 @@ import numpy as np
 from .. import nn
 from ..devices import recording
 from ..kernels.dtypes import Array, dtype_named
-from ..kernels.random import name_key, step_key
+from ..kernels.math.random import name_key, step_key
 from ..matrix.matrix import Matrix
 from .case import Case
 from .chains import chained_product

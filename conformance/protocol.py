@@ -14,9 +14,9 @@ from ..devices.probe import is_exact
 from ..devices.protocol import Buffer, Command, Device
 from ..devices.view import View
 from ..kernels.dtypes import INT32, Array
+from ..kernels.ir.trace import Trace
 from ..kernels.layout import Layout
-from ..kernels.map import Map
-from ..kernels.trace import Trace
+from ..kernels.skeletons.map import Map
 from .case import Case
 from .samples import LENGTHS, LONG, any_bits
 from .trial import Failure, Trial

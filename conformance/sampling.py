@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from ..kernels.dtypes import Array
-from ..kernels.random import step_key
+from ..kernels.math.random import step_key
 from ..matrix.matrix import Matrix
 from .case import Case
 from .floats import WIDE, computed_in, ulp, widened

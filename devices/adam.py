@@ -6,8 +6,8 @@ from typing import Any
 
 from ..kernels.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT64, arithmetic, as_dtype
 from ..kernels.layout import Layout
-from ..kernels.rules import AdamRule
-from ..kernels.update import Update, coefficient_row, row_packer, update_map
+from ..kernels.update.fused import Update, coefficient_row, row_packer, update_map
+from ..kernels.update.rules import AdamRule
 from . import checks, recording
 from .foreign import is_instance, mark_written, view_of
 from .launch import launch

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..kernels.dtypes import Array
-from ..kernels.evaluate import host_array
+from ..kernels.ir.evaluate import host_array
 from ..kernels.kernel import Kernel, Launch
 from ..kernels.layout import Layout
 from .protocol import Buffer, Command, Device, DeviceInfo, out_of_memory

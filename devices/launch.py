@@ -11,8 +11,8 @@ from typing import Any
 
 from ..kernels.kernel import Kernel
 from ..kernels.layout import Layout
-from ..kernels.map import Map, Operands
-from ..kernels.skeleton import Part, Skeleton
+from ..kernels.skeletons.base import Part, Skeleton
+from ..kernels.skeletons.map import Map, Operands
 from .protocol import Buffer, Command, Device
 from .recording import current as _recording
 from .recording import submit

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels import basic
 from ..kernels.dtypes import FLOAT32, FLOAT64, Array
-from ..kernels.evaluate import host_array
+from ..kernels.ir.evaluate import host_array
 from ..kernels.layout import Layout
+from ..kernels.skeletons import basic
 from . import recording
 from .host import HostDevice
 from .launch import launch

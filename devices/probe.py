@@ -7,10 +7,10 @@ from functools import cache
 import numpy as np
 
 from ..kernels.dtypes import FLOAT32
-from ..kernels.graph import fma, sqrt
+from ..kernels.ir.graph import fma, sqrt
+from ..kernels.ir.trace import Trace
 from ..kernels.layout import Layout
-from ..kernels.map import Map
-from ..kernels.trace import Trace
+from ..kernels.skeletons.map import Map
 from .launch import launch
 from .memory import download, from_host
 from .protocol import LISTING, Device, DeviceError

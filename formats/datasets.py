@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from ..kernels.dtypes import Array
-from ..kernels.random import hashed_order
+from ..kernels.math.random import hashed_order
 from . import arrays, features, idx
 from .classes import classify
 from .refusal import joined

@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from ..devices.view import View
-from ..kernels import functions, graph
-from ..kernels.convert import convert
 from ..kernels.dtypes import BOOL, FLOAT16, FLOAT64, FLOATS, INT8, INT64, DType, arithmetic, promote
-from ..kernels.graph import Value
-from ..kernels.map import Map
-from ..kernels.trace import Trace
+from ..kernels.ir import graph
+from ..kernels.ir.convert import convert
+from ..kernels.ir.graph import Value
+from ..kernels.ir.trace import Trace
+from ..kernels.math import functions
+from ..kernels.skeletons.map import Map
 from .elementwise import Definition, Operation
 from .operands import Kind, common_dtype
 

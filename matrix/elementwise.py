@@ -13,7 +13,7 @@ from ..devices.protocol import Device, out_of_memory
 from ..devices.view import View
 from ..kernels.dtypes import FLOAT32, FLOAT64, DType
 from ..kernels.layout import Layout
-from ..kernels.map import Map
+from ..kernels.skeletons.map import Map
 from .operands import Kind, as_scalar, broadcast_shapes, check_dtype, check_out, result_device, safe_from
 
 _REMEMBERED = 4096

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..devices.checks import check_count
 from ..devices.view import View
-from ..kernels.graph import TraceError, Value, is_tracing
+from ..kernels.ir.graph import TraceError, Value, is_tracing
 from . import arithmetic, indexing, reductions
 from .arithmetic import Builtin
 from .matrix import Axis, Matrix, apply, asmatrix, wrap

@@ -12,13 +12,13 @@ import numpy as np
 
 from ..devices.checks import check_flag
 from ..devices.view import View
-from ..kernels.convert import convert
 from ..kernels.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, DType, arithmetic, promote
-from ..kernels.graph import TraceError, Value, labelled, ordered, tracing, unify
+from ..kernels.ir.convert import convert
+from ..kernels.ir.graph import TraceError, Value, labelled, ordered, tracing, unify
+from ..kernels.ir.trace import Trace
 from ..kernels.kernel import Kernel
-from ..kernels.map import Map
-from ..kernels.reduce import Reduction
-from ..kernels.trace import Trace
+from ..kernels.skeletons.map import Map
+from ..kernels.skeletons.reduce import Reduction
 from . import reductions
 from .elementwise import Definition, Operation
 from .matrix import wrap

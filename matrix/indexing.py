@@ -16,12 +16,12 @@ from ..devices.foreign import view_of
 from ..devices.launch import launch
 from ..devices.memory import copy, dense_copy, from_host
 from ..devices.view import View, allocate
-from ..kernels import basic
 from ..kernels.dtypes import INT64, INTEGERS, RAW, DType, promote
-from ..kernels.graph import cast
+from ..kernels.ir.graph import cast
+from ..kernels.ir.trace import Trace
 from ..kernels.layout import Layout, Shape
-from ..kernels.map import Map
-from ..kernels.trace import Trace
+from ..kernels.skeletons import basic
+from ..kernels.skeletons.map import Map
 from . import reductions
 from .operands import check_dtype, result_device
 from .values import MAX_AXES, as_shape, is_whole

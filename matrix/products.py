@@ -13,11 +13,11 @@ from ..devices.memory import copy
 from ..devices.overlap import overlaps
 from ..devices.protocol import Device
 from ..devices.view import View, allocate
-from ..kernels.contract import Contract, split_depth
 from ..kernels.dtypes import DType, promote
-from ..kernels.graph import Value
+from ..kernels.ir.graph import Value
+from ..kernels.ir.trace import Trace
 from ..kernels.layout import Layout, Shape
-from ..kernels.trace import Trace
+from ..kernels.skeletons.contract import Contract, split_depth
 from . import arithmetic, reductions
 from .operands import broadcast_shapes, check_dtype, check_out, result_device
 

@@ -12,14 +12,15 @@ from numpy.exceptions import AxisError
 from ..devices.launch import launch
 from ..devices.memory import allocate_arena, download
 from ..devices.view import View, allocate
-from ..kernels import folds, functions
-from ..kernels.convert import convert
 from ..kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, arithmetic
-from ..kernels.graph import Value, cast
+from ..kernels.ir.convert import convert
+from ..kernels.ir.graph import Value, cast
+from ..kernels.ir.trace import Trace
 from ..kernels.layout import Layout, Shape
-from ..kernels.map import Map
-from ..kernels.reduce import POSITION, Reduction, Totals, count_chunks
-from ..kernels.trace import Trace
+from ..kernels.math import functions
+from ..kernels.skeletons import folds
+from ..kernels.skeletons.map import Map
+from ..kernels.skeletons.reduce import POSITION, Reduction, Totals, count_chunks
 from .operands import check_dtype
 from .values import is_whole
 

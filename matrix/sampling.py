@@ -13,12 +13,12 @@ from ..devices import recording
 from ..devices.checks import check_count, check_number
 from ..devices.launch import launch
 from ..devices.view import View
-from ..kernels import random
-from ..kernels.convert import to_half, widen
 from ..kernels.dtypes import FLOAT64, HALVES, INT64, DType, arithmetic
-from ..kernels.graph import Value, where
-from ..kernels.map import Map
-from ..kernels.trace import Trace
+from ..kernels.ir.convert import to_half, widen
+from ..kernels.ir.graph import Value, where
+from ..kernels.ir.trace import Trace
+from ..kernels.math import random
+from ..kernels.skeletons.map import Map
 from .operands import as_scalar
 
 

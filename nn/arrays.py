@@ -12,7 +12,7 @@ from ..devices.registry import is_reproducible_twin
 from ..devices.view import allocate
 from ..kernels.dtypes import FLOATS, arithmetic, as_dtype
 from ..kernels.layout import Shape
-from ..kernels.random import step_key
+from ..kernels.math.random import step_key
 from ..matrix.matrix import Matrix, Parameter, wrap
 
 _LAYOUTS = ("NCHW", "NHWC")

@@ -9,11 +9,11 @@ import numpy as np
 from ..devices import recording
 from ..devices.checks import check_number
 from ..devices.launch import launch
-from ..kernels import random
 from ..kernels.dtypes import INT32, INT64, UINT32, DType, arithmetic
-from ..kernels.graph import cast, where
-from ..kernels.map import Map
-from ..kernels.trace import Trace
+from ..kernels.ir.graph import cast, where
+from ..kernels.ir.trace import Trace
+from ..kernels.math import random
+from ..kernels.skeletons.map import Map
 from ..matrix.functions import multiply
 from ..matrix.matrix import Matrix
 from .arrays import as_gradient, saved

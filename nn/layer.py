@@ -12,7 +12,7 @@ from ..devices.interrupts import Interrupts
 from ..devices.protocol import Device
 from ..devices.registry import get_device
 from ..kernels.dtypes import FLOATS, as_dtype
-from ..kernels.random import name_key, step_key
+from ..kernels.math.random import name_key, step_key
 from ..matrix.matrix import Matrix, Parameter, wrap
 from .arrays import as_input, gradient_of
 from .options import HasOptions, members

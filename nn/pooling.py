@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from functools import cache
 
 from ..devices.launch import launch
-from ..kernels import folds
 from ..kernels.dtypes import INT32, DType, arithmetic
-from ..kernels.functions import maximum
-from ..kernels.graph import Value, cast, constant, where
-from ..kernels.map import Map
-from ..kernels.reduce import POSITION, Reduction, Totals
-from ..kernels.trace import Trace
+from ..kernels.ir.graph import Value, cast, constant, where
+from ..kernels.ir.trace import Trace
+from ..kernels.math.functions import maximum
+from ..kernels.skeletons import folds
+from ..kernels.skeletons.map import Map
+from ..kernels.skeletons.reduce import POSITION, Reduction, Totals
 from ..matrix import reductions
 from ..matrix.matrix import Matrix, wrap
 from .arrays import as_gradient, channels_last, check_layout, from_channels_last, saved

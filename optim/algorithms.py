@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from ..devices.checks import check_number
-from ..kernels.rules import AdagradRule, AdamRule, LionRule, RMSpropRule, SGDRule
+from ..kernels.update.rules import AdagradRule, AdamRule, LionRule, RMSpropRule, SGDRule
 from .optimizer import Optimizer
 
 

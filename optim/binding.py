@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ..devices.launch import LaunchPlan
 from ..devices.protocol import Buffer, Command, Device, Pointers
-from ..kernels.skeleton import Part
+from ..kernels.skeletons.base import Part
 
 #: Holds the place of a gradient.
 NO_BUFFER = Buffer(None, 0)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..kernels.random import step_key
-from ..kernels.rules import Rule
-from ..kernels.update import Signature, coefficient_row
+from ..kernels.math.random import step_key
+from ..kernels.update.fused import Signature, coefficient_row
+from ..kernels.update.rules import Rule
 from .guard import Limits
 from .options import Group
 

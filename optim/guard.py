@@ -19,10 +19,10 @@ from ..devices.memory import allocate_arena, dense_copy, download, upload
 from ..devices.protocol import Buffer, Command, DeviceInfo
 from ..devices.registry import host_device
 from ..devices.view import View, allocate
-from ..kernels import norm
 from ..kernels.dtypes import FLOAT32, FLOAT64, UINT8, DType, arithmetic
 from ..kernels.layout import Layout
-from ..kernels.reduce import Rows, count_chunks
+from ..kernels.skeletons.reduce import Rows, count_chunks
+from ..kernels.update import norm
 from .binding import NO_BUFFER, GradientLaunch
 from .result import StepResult
 from .tracked import Tracked

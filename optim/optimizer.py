@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 from ..devices.checks import check_count, check_flag, check_number
-from ..kernels.rules import Rule
+from ..kernels.update.rules import Rule
 from . import state
 from .coefficients import Conditions
 from .guard import Limits

@@ -11,12 +11,12 @@ from ..devices.memory import dense_copy
 from ..devices.protocol import Buffer, Command
 from ..devices.survey import Surveyor
 from ..devices.view import View
-from ..kernels import basic
 from ..kernels.dtypes import FLOAT64, DType
-from ..kernels.graph import cast
+from ..kernels.ir.graph import cast
+from ..kernels.ir.trace import Trace
 from ..kernels.layout import Layout
-from ..kernels.map import Map, Operands
-from ..kernels.trace import Trace
+from ..kernels.skeletons import basic
+from ..kernels.skeletons.map import Map, Operands
 from .binding import NO_BUFFER, GradientLaunch
 from .tracked import Tracked, as_reals, gradient_view
 

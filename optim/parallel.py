@@ -17,7 +17,7 @@ from ..devices.protocol import Device
 from ..devices.view import View
 from ..kernels.dtypes import DType, arithmetic
 from ..kernels.layout import Layout
-from ..kernels.rules import Rule
+from ..kernels.update.rules import Rule
 from ..matrix.matrix import Matrix, wrap
 from .coefficients import Conditions
 from .packing import Located, Locator, Packer, Run, aligned

@@ -14,11 +14,11 @@ from ..devices.overlap import address_space
 from ..devices.protocol import Command, Device
 from ..devices.view import View
 from ..kernels.dtypes import DType, arithmetic
-from ..kernels.map import Operands
-from ..kernels.random import name_key
-from ..kernels.rules import Rule
-from ..kernels.trace import Packer
-from ..kernels.update import Update, row_packer, state_names, update_map
+from ..kernels.ir.trace import Packer
+from ..kernels.math.random import name_key
+from ..kernels.skeletons.map import Operands
+from ..kernels.update.fused import Update, row_packer, state_names, update_map
+from ..kernels.update.rules import Rule
 from .aliasing import ParameterMemory
 from .binding import NO_BUFFER, GradientLaunch
 from .coefficients import Cohort, Conditions

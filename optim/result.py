@@ -6,8 +6,8 @@ import numpy as np
 
 from ..devices.memory import download
 from ..devices.view import View
-from ..kernels import norm
 from ..kernels.dtypes import DType
+from ..kernels.update import norm
 
 
 class StepResult:

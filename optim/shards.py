@@ -21,9 +21,9 @@ from ..devices.memory import allocate_arena, copy, download, upload
 from ..devices.protocol import Command, Device
 from ..devices.view import View, allocate
 from ..kernels.dtypes import Array, DType, arithmetic
+from ..kernels.ir.trace import BLOCK
 from ..kernels.layout import Layout, Shape
-from ..kernels.rules import Rule
-from ..kernels.trace import BLOCK
+from ..kernels.update.rules import Rule
 from ..matrix.matrix import Matrix, wrap
 from .coefficients import Conditions
 from .packing import ALIGNMENT, Located, Packer, Run, aligned, bind_copies, run_of

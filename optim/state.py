@@ -13,7 +13,7 @@ from ..devices.interrupts import Interrupts
 from ..devices.memory import download
 from ..devices.overlap import find_overlap
 from ..kernels.layout import Layout
-from ..kernels.update import coefficient_row, state_names
+from ..kernels.update.fused import coefficient_row, state_names
 from . import schedules
 from .coefficients import Conditions
 from .guard import Limits

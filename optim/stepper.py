@@ -14,8 +14,8 @@ from ..devices.interrupts import Interrupts
 from ..devices.memory import download
 from ..devices.protocol import Command
 from ..devices.survey import Survey, Surveyor
-from ..kernels.rules import Rule
-from ..kernels.update import state_names
+from ..kernels.update.fused import state_names
+from ..kernels.update.rules import Rule
 from ..matrix.matrix import wrap
 from .aliasing import ParameterMemory
 from .coefficients import Conditions, coefficients

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..devices.checks import check_count, check_flag, check_number
-from ..kernels.update import coefficient_row, state_names
+from ..kernels.update.fused import coefficient_row, state_names
 from .coefficients import Conditions
 from .guard import Limits
 from .optimizer import Optimizer

@@ -17,10 +17,10 @@ from ..devices.launch import launch
 from ..devices.protocol import Buffer
 from ..devices.view import View
 from ..kernels.dtypes import FLOAT32, INT8, DType
+from ..kernels.ir.trace import BLOCK, Trace
 from ..kernels.layout import Layout
-from ..kernels.map import Map
-from ..kernels.precision import hold_state
-from ..kernels.trace import BLOCK, Trace
+from ..kernels.skeletons.map import Map
+from ..kernels.update.precision import hold_state
 from .optimizer import Optimizer
 from .torch_groups import GroupReader
 from .tracked import SCALES, Tracked

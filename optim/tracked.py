@@ -14,8 +14,8 @@ from ..devices.overlap import find_overlap
 from ..devices.protocol import Device
 from ..devices.view import View
 from ..kernels.dtypes import FLOAT32, HALVES, INT8, INT16, DType, arithmetic, dtype_named, is_bfloat16
+from ..kernels.ir.trace import BLOCK
 from ..kernels.layout import Layout, Shape
-from ..kernels.trace import BLOCK
 from ..matrix.matrix import wrap
 from .options import Group
 

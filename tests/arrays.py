@@ -7,7 +7,7 @@ import pytest
 from tercet import Matrix
 from tercet.devices.foreign import view_of
 from tercet.kernels.layout import Layout
-from tercet.kernels.map import CHUNK
+from tercet.kernels.skeletons.map import CHUNK
 from tercet.matrix.matrix import wrap
 from tercet.optim import Adam
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tercet.kernels.random import name_key, step_key
+from tercet.kernels.math.random import name_key, step_key
 from tercet.train import batches as module
 from tercet.train.batches import Batches, Examples, shuffled
 

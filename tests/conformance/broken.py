@@ -9,8 +9,8 @@ from tercet.devices import Buffer, DeviceError, Launch
 from tercet.devices.adam import AdamKernel
 from tercet.devices.cpu import CpuDevice
 from tercet.devices.host import NumpyDevice
-from tercet.kernels import basic
-from tercet.kernels.evaluate import host_array
+from tercet.kernels.ir.evaluate import host_array
+from tercet.kernels.skeletons import basic
 
 
 class Sound(NumpyDevice):

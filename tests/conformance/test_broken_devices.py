@@ -4,7 +4,7 @@ import pytest
 
 from tercet import conformance
 from tercet.conformance import Case
-from tercet.kernels import rules
+from tercet.kernels.update import rules
 from tests.backends import on
 from tests.conformance import broken
 

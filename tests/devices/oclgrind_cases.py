@@ -11,8 +11,8 @@ import sys
 import tercet
 from tercet import Matrix, nn
 from tercet.devices.opencl import OpenCLDevice
-from tercet.kernels.map import CHUNK
-from tercet.kernels.reduce import CHUNK as REDUCE_CHUNK
+from tercet.kernels.skeletons.map import CHUNK
+from tercet.kernels.skeletons.reduce import CHUNK as REDUCE_CHUNK
 from tercet.optim import SGD, Adam
 from tests.arrays import assert_same_bits, gradients, normal, train, window
 

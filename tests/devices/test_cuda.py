@@ -14,7 +14,7 @@ import pytest
 import tercet
 from tercet import Matrix
 from tercet.devices.launch import bind_each
-from tercet.kernels import basic
+from tercet.kernels.skeletons import basic
 from tercet.optim import Adam
 from tests import emulation
 from tests.backends import need, open_backend, real_gpu

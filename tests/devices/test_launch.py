@@ -11,9 +11,9 @@ from tercet.devices import recording
 from tercet.devices.host import NumpyDevice
 from tercet.devices.launch import launch, prepare
 from tercet.kernels.dtypes import FLOAT32
+from tercet.kernels.ir.trace import Trace
 from tercet.kernels.layout import Layout
-from tercet.kernels.map import Map
-from tercet.kernels.trace import Trace
+from tercet.kernels.skeletons.map import Map
 from tests.arrays import assert_same_bits
 from tests.backends import on
 from tests.project.checkout import ROOT, source_folders

@@ -11,9 +11,10 @@ from tercet.devices import DeviceInfo, probe
 from tercet.devices.host import NumpyDevice
 from tercet.devices.launch import bind_each
 from tercet.devices.memory import allocate_arena, download, from_host
-from tercet.kernels import basic, evaluate
 from tercet.kernels.dtypes import FLOAT32, INT32
+from tercet.kernels.ir import evaluate
 from tercet.kernels.layout import Layout
+from tercet.kernels.skeletons import basic
 from tercet.optim import Adam
 from tests.arrays import SIZE, assert_same_bits, gradients, normal, train
 from tests.backends import on

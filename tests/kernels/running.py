@@ -7,9 +7,9 @@ import numpy as np
 from tercet.devices.launch import launch
 from tercet.devices.memory import download, from_host
 from tercet.devices.view import allocate
+from tercet.kernels.ir.trace import Trace
 from tercet.kernels.layout import Layout
-from tercet.kernels.map import Map
-from tercet.kernels.trace import Trace
+from tercet.kernels.skeletons.map import Map
 
 
 @cache

@@ -12,8 +12,8 @@ from tercet.devices.foreign import view_of
 from tercet.devices.launch import program
 from tercet.devices.memory import copy, download, fill, from_host
 from tercet.kernels.dtypes import INT32, INT64
-from tercet.kernels.map import CHUNK, Map, Operands
-from tercet.kernels.trace import BLOCK, Trace
+from tercet.kernels.ir.trace import BLOCK, Trace
+from tercet.kernels.skeletons.map import CHUNK, Map, Operands
 from tests.arrays import assert_same_bits, window
 from tests.backends import on
 from tests.kernels.strategies import embeddings, shapes

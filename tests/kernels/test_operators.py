@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tercet.kernels.functions import maximum, minimum, sign
-from tercet.kernels.graph import where
+from tercet.kernels.ir.graph import where
+from tercet.kernels.math.functions import maximum, minimum, sign
 from tests.arrays import assert_same_bits, assert_same_bits_or_both_nan
 from tests.kernels.running import run
 

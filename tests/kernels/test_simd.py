@@ -13,10 +13,10 @@ from tercet.devices.cpu import CpuDevice
 from tercet.devices.foreign import view_of
 from tercet.devices.launch import launch
 from tercet.kernels.dtypes import BOOL, FLOAT32, INT32, UINT32
-from tercet.kernels.functions import maximum, minimum
-from tercet.kernels.graph import bits_of, cast, sqrt, where
-from tercet.kernels.map import CHUNK, Map
-from tercet.kernels.trace import Trace
+from tercet.kernels.ir.graph import bits_of, cast, sqrt, where
+from tercet.kernels.ir.trace import Trace
+from tercet.kernels.math.functions import maximum, minimum
+from tercet.kernels.skeletons.map import CHUNK, Map
 from tests.arrays import assert_same_bits_or_both_nan
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

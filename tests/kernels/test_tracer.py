@@ -7,14 +7,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tercet.kernels.dialects import DIALECTS, literal
+from tercet.kernels.codegen.dialects import DIALECTS, literal
 from tercet.kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
-from tercet.kernels.graph import MAX_NODES, TraceError, sqrt, tracing, where
+from tercet.kernels.ir.graph import MAX_NODES, TraceError, sqrt, tracing, where
+from tercet.kernels.ir.trace import Packer, Trace
 from tercet.kernels.kernel import MAX_ARRAYS
-from tercet.kernels.map import Map
-from tercet.kernels.rules import AdamRule
-from tercet.kernels.trace import Packer, Trace
-from tercet.kernels.update import Update, coefficient_row, update_map
+from tercet.kernels.skeletons.map import Map
+from tercet.kernels.update.fused import Update, coefficient_row, update_map
+from tercet.kernels.update.rules import AdamRule
 from tercet.optim import Adam
 
 TARGETS = [("c", "cpu"), ("cuda", "gpu"), ("opencl", "cpu"), ("opencl", "gpu")]

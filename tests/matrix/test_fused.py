@@ -7,7 +7,7 @@ import pytest
 
 import tercet
 from tercet import Matrix
-from tercet.kernels.reduce import CHUNK
+from tercet.kernels.skeletons.reduce import CHUNK
 from tests.arrays import SIZE, assert_close, assert_same_bits, normal
 from tests.backends import on
 from tests.matrix.comparing import DTYPES, assert_equals, assert_is, pair, small

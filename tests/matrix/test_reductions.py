@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tercet
 from tercet import Matrix
-from tercet.kernels.reduce import CHUNK
+from tercet.kernels.skeletons.reduce import CHUNK
 from tests.arrays import assert_close, assert_same_bits, normal
 from tests.backends import on, open_backend
 from tests.matrix.comparing import DTYPES, NUMPY_DTYPES, assert_equals, assert_is, pair, small

@@ -7,9 +7,9 @@ import pytest
 
 import tercet
 from tercet import Matrix
-from tercet.kernels import random
 from tercet.kernels.dtypes import INT64, UINT32
-from tercet.kernels.graph import cast
+from tercet.kernels.ir.graph import cast
+from tercet.kernels.math import random
 from tests.arrays import FLOATS, assert_same_bits
 from tests.backends import on
 

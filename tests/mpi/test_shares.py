@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tercet import nn
 from tercet.devices.processor import allowed_cores, cpu_quota, usable_cores
-from tercet.kernels.trace import BLOCK
+from tercet.kernels.ir.trace import BLOCK
 from tercet.optim import Adam
 from tercet.optim.packing import ALIGNMENT
 from tercet.optim.shards import Stretches

@@ -8,7 +8,7 @@ import pytest
 
 from tercet import Matrix
 from tercet.devices.foreign import view_of
-from tercet.kernels.reduce import CHUNK
+from tercet.kernels.skeletons.reduce import CHUNK
 from tercet.optim import SGD, Adam
 from tercet.optim.schedules import Exponential
 from tests.arrays import FLOATS, assert_close, assert_same_bits, gradients, normal, train

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tercet import Matrix
-from tercet.kernels.map import CHUNK
+from tercet.kernels.skeletons.map import CHUNK
 from tercet.optim import Adam
 from tests.arrays import FLOATS, assert_close, assert_same_bits, gradients, normal, skip_without, train, window
 from tests.backends import on

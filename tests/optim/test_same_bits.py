@@ -7,7 +7,7 @@ import pytest
 
 import tercet
 from tercet.devices.cpu import CpuDevice
-from tercet.kernels.map import CHUNK
+from tercet.kernels.skeletons.map import CHUNK
 from tercet.optim import Adam, AdamW
 from tests.arrays import FLOATS, assert_same_bits, gradients, normal, train
 from tests.backends import OPENERS, missing, on, open_backend

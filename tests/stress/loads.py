@@ -13,7 +13,7 @@ import pytest
 import tercet
 from tercet import Matrix
 from tercet.devices.launch import LaunchPlan
-from tercet.kernels import rules
+from tercet.kernels.update import rules
 from tests.backends import on
 
 IS_FULL = os.environ.get("TERCET_TEST_FULL") == "1"

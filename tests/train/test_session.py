@@ -11,7 +11,7 @@ import pytest
 import tercet
 from tercet import nn
 from tercet.devices.recording import RecordingError
-from tercet.kernels.rules import _one_minus_power
+from tercet.kernels.update.rules import _one_minus_power
 from tercet.optim import SGD
 from tercet.train import Checkpoint, CsvLog, EarlyStopping, LossPlot, ProgressBar, State
 from tests.backends import on, open_backend

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from .kernel import Kernel, Launch, Schedule
-from .layout import Layout
-from .trace import Packer, Stream, Trace
+from ..ir.trace import Packer, Stream, Trace
+from ..kernel import Kernel, Launch, Schedule
+from ..layout import Layout
 
 
 class Part(NamedTuple):

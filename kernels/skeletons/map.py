@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import simd
-from .dialects import stored_type, value_type
-from .dtypes import FLOAT64, Array
-from .evaluate import Evaluator, gather, raw_array
-from .graph import Value, ordered
-from .kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
-from .layout import Layout
-from .render import Printer
-from .skeleton import Part, Skeleton
-from .trace import BLOCK, Slot, Stream, Table, Trace
+from ..codegen import simd
+from ..codegen.dialects import stored_type, value_type
+from ..codegen.render import Printer
+from ..dtypes import FLOAT64, Array
+from ..ir.evaluate import Evaluator, gather, raw_array
+from ..ir.graph import Value, ordered
+from ..ir.trace import BLOCK, Slot, Stream, Table, Trace
+from ..kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
+from ..layout import Layout
+from .base import Part, Skeleton
 
 #: Elements that one group handles.
 CHUNK = 4096

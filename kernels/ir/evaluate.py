@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import BOOL, HALVES, RAW, Array, DType
+from ..dtypes import BOOL, HALVES, RAW, Array, DType
+from ..layout import Layout
 from .graph import Value, ordered
-from .layout import Layout
 
 _UFUNCS: dict[str, Callable[..., Any]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt,

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .convert import INFINITY, MAGNITUDE, to_half
-from .dtypes import FLOAT32, HALVES, INT8, INT16, DType, arithmetic, is_bfloat16
-from .functions import maximum, minimum
-from .graph import Value, bitcast, bits_of, cast, where
-from .trace import Stream, Trace
+from ..dtypes import FLOAT32, HALVES, INT8, INT16, DType, arithmetic, is_bfloat16
+from ..ir.convert import INFINITY, MAGNITUDE, to_half
+from ..ir.graph import Value, bitcast, bits_of, cast, where
+from ..ir.trace import Stream, Trace
+from ..math.functions import maximum, minimum
 
 #: Gives that many fresh random bits for the element at each call.
 Noise = Callable[[int], Value]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, DType, arithmetic, is_bfloat16
+from ..dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, DType, arithmetic, is_bfloat16
 from .graph import Value, bitcast, bits_of, cast, where
 
 MAGNITUDE = 0x7FFFFFFF

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .dtypes import FLOAT32, FLOAT64, INT64, DType
-from .functions import maximum, minimum
-from .graph import Value, constant, sqrt, where
+from ..dtypes import FLOAT32, FLOAT64, INT64, DType
+from ..ir.graph import Value, constant, sqrt, where
+from ..math.functions import maximum, minimum
 from .reduce import Fold, Totals
 
 

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from ..dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, arithmetic
+from ..ir.graph import TraceError, Value, cast, tracing, unify, where
+from ..ir.trace import Packer, Trace, from_word
+from ..math.functions import sign
+from ..math.random import rounding_noise
+from ..skeletons.map import Map
 from . import norm
-from .dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, arithmetic
-from .functions import sign
-from .graph import TraceError, Value, cast, tracing, unify, where
-from .map import Map
 from .precision import hold_state, hold_weight
-from .random import rounding_noise
 from .rules import Rule
-from .trace import Packer, Trace, from_word
 
 #: A rule's coefficients by name: a bool for a switch, and None for a run-time number.
 Signature: TypeAlias = tuple[tuple[str, bool | None], ...]

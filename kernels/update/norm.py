@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from functools import cache
 
-from . import folds
-from .dtypes import FLOAT32, FLOAT64, INT64, DType
-from .graph import cast, where
-from .reduce import Reduce, Totals, keep
-from .trace import Trace
+from ..dtypes import FLOAT32, FLOAT64, INT64, DType
+from ..ir.graph import cast, where
+from ..ir.trace import Trace
+from ..skeletons import folds
+from ..skeletons.reduce import Reduce, Totals, keep
 
 #: The 8-byte words of a verdict. The norm of the scaled gradients is ROOT times FACTOR, in the norm's dtype.
 SKIP, CLIP32, ROOT, FACTOR, CLIP64 = range(5)

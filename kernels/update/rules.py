@@ -8,8 +8,8 @@ from functools import lru_cache
 from math import sqrt as host_sqrt
 from typing import Any, ClassVar
 
-from .functions import maximum, sign
-from .graph import Value, sqrt, where
+from ..ir.graph import Value, sqrt, where
+from ..math.functions import maximum, sign
 
 _HOOKS = {"coefficients": ("options", "step"), "update": ("p", "g", "state", "c"), "check": ("options",)}
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from .dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType, arithmetic, as_dtype
+from ..dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType, arithmetic, as_dtype
 
 Operand: TypeAlias = "Value | float | int | bool | np.generic"
 
@@ -147,12 +147,12 @@ class Value:
         return self ^ (True if self.dtype == BOOL else -1)
 
     def __pow__(self, exponent: Operand) -> Value:
-        from .functions import power
+        from ..math.functions import power
 
         return power(self, exponent)
 
     def __rpow__(self, base: Operand) -> Value:
-        from .functions import power
+        from ..math.functions import power
 
         return power(base, self)
 

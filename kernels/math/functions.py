@@ -13,8 +13,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from .dtypes import BOOL, FLOAT32, FLOAT64, INT32
-from .graph import Operand, Value, bitcast, bits_of, cast, constant, sqrt, to_float, unify, where
+from ..dtypes import BOOL, FLOAT32, FLOAT64, INT32
+from ..ir.graph import Operand, Value, bitcast, bits_of, cast, constant, sqrt, to_float, unify, where
 
 #: A number held as the sum of a float and a much smaller one.
 Pair: TypeAlias = tuple[Value, Value]

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
+from ..dtypes import BOOL, FLOAT32, DType
+from ..ir.graph import Value
 from .dialects import DIALECTS, SPELLINGS, WRAPPING, literal, value_type
-from .dtypes import BOOL, FLOAT32, DType
-from .graph import Value
 
 
 @cache

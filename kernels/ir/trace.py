@@ -6,11 +6,11 @@ import math
 import struct
 from collections.abc import Sequence
 
+from ..dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, DType, arithmetic
+from ..kernel import MAX_ARRAYS
 from .convert import narrow, widen
-from .dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, DType, arithmetic
 from .evaluate import raw_dtype
 from .graph import Operand, TraceError, Value, bitcast, cast, unify, where
-from .kernel import MAX_ARRAYS
 
 #: Elements in a block: the span of `block_max`, and of one step of the CPU schedule over strided arrays.
 BLOCK = 256

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import cache
 
-from .dtypes import INT64, RAW, UINT64, DType
+from ..dtypes import INT64, RAW, UINT64, DType
+from ..ir.trace import Trace
 from .map import Map
-from .trace import Trace
 
 
 @cache

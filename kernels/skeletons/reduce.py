@@ -12,16 +12,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .dialects import stored_type, value_type
-from .dtypes import FLOAT64, INT64, Array
-from .evaluate import Evaluator, raw_array
-from .graph import Value, ordered
-from .kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
-from .layout import Layout
+from ..codegen.dialects import stored_type, value_type
+from ..codegen.render import Printer
+from ..dtypes import FLOAT64, INT64, Array
+from ..ir.evaluate import Evaluator, raw_array
+from ..ir.graph import Value, ordered
+from ..ir.trace import Trace
+from ..kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
+from ..layout import Layout
+from .base import Part, Skeleton
 from .map import PER_JOB, Leaves, access, declare_arrays, frequencies
-from .render import Printer
-from .skeleton import Part, Skeleton
-from .trace import Trace
 
 Totals: TypeAlias = Sequence[Value]
 

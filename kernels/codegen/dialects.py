@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .dtypes import BOOL, FLOAT32, HALVES, DType
+from ..dtypes import BOOL, FLOAT32, HALVES, DType
 
 
 class Dialect(NamedTuple):

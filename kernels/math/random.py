@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import FLOAT64, INT32, INT64, UINT32, Array, DType
+from ..dtypes import FLOAT64, INT32, INT64, UINT32, Array, DType
+from ..ir.graph import Value, cast, sqrt
 from .functions import cos_of_turns, log
-from .graph import Value, cast, sqrt
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _WORD = (1 << 64) - 1

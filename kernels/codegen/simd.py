@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
+from ..dtypes import BOOL, INT32
+from ..ir.graph import Value, constant
+from ..ir.trace import Slot, Stream
 from .dialects import SPELLINGS, WRAPPING, stored_type, value_type
-from .dtypes import BOOL, INT32
-from .graph import Value, constant
 from .render import Printer, is_zero
-from .trace import Slot, Stream
 
 _SLOW = ("sqrt", "div")
 _LAST_STAGE = 3

@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .convert import widen
-from .dialects import stored_type, value_type
-from .dtypes import FLOAT32, FLOAT64, Array, DType, arithmetic
-from .evaluate import Evaluator, raw_array, raw_dtype
-from .graph import Value, cast, ordered
-from .kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
-from .layout import Layout
+from ..codegen.dialects import stored_type, value_type
+from ..codegen.render import Printer
+from ..dtypes import FLOAT32, FLOAT64, Array, DType, arithmetic
+from ..ir.convert import widen
+from ..ir.evaluate import Evaluator, raw_array, raw_dtype
+from ..ir.graph import Value, cast, ordered
+from ..ir.trace import Stream, Trace
+from ..kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
+from ..layout import Layout
+from .base import Part, Skeleton
 from .map import PER_JOB, Leaves, access, frequencies
-from .render import Printer
-from .skeleton import Part, Skeleton
-from .trace import Stream, Trace
 
 _JOB_WORDS = 11
 _PART_DEPTH = 1024

@@ -1,0 +1,1 @@
+"""Printing a graph as C, CUDA or OpenCL source."""

@@ -1,0 +1,1 @@
+"""The expression graph: tracing it, and evaluating it with NumPy."""

@@ -1,0 +1,1 @@
+"""Elementary functions and random numbers, as traced arithmetic."""

@@ -1,0 +1,1 @@
+"""The kernels of an optimizer's step."""
