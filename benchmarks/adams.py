@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 import tercet
-from tercet.devices.foreign import view_of
-from tercet.devices.launch import bind_each
-from tercet.devices.memory import allocate_arena
+from tercet.devices.interop.foreign import view_of
+from tercet.devices.runtime.launch import bind_each
+from tercet.devices.runtime.memory import allocate_arena
 from tercet.kernels.dtypes import UINT32
 from tercet.kernels.ir.trace import Trace
 from tercet.kernels.skeletons.map import Map

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import tercet
-from tercet.devices import processor
+from tercet.devices.backends.cpu import processor
 
 from .harness import Bench, Row
 

@@ -9,7 +9,7 @@ import warnings
 from typing import Any
 
 from ..devices import Device, DeviceError
-from ..devices.cpu import CpuDevice
+from ..devices.backends.cpu import CpuDevice
 from ..devices.registry import get_device, survey_backends
 from ..kernels.dtypes import FLOAT64, FLOATS
 

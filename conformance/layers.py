@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import nn
-from ..devices import recording
+from ..devices.runtime import recording
 from ..kernels.dtypes import Array, dtype_named
 from ..kernels.math.random import name_key, step_key
 from ..matrix.matrix import Matrix

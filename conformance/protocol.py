@@ -8,11 +8,11 @@ from functools import cache, partial
 
 import numpy as np
 
-from ..devices.launch import bind_each
-from ..devices.memory import allocate_arena, download, from_host
-from ..devices.probe import is_exact
+from ..devices.backends.probe import is_exact
 from ..devices.protocol import Buffer, Command, Device
-from ..devices.view import View
+from ..devices.runtime.launch import bind_each
+from ..devices.runtime.memory import allocate_arena, download, from_host
+from ..devices.runtime.view import View
 from ..kernels.dtypes import INT32, Array
 from ..kernels.ir.trace import Trace
 from ..kernels.layout import Layout

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..devices.checks import check_float
 from ..devices.protocol import Device
-from ..devices.view import View
+from ..devices.runtime.checks import check_float
+from ..devices.runtime.view import View
 from ..kernels.dtypes import Array, dtype_named
 from ..kernels.layout import Layout
 from ..matrix.matrix import Matrix, wrap

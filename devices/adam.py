@@ -8,12 +8,12 @@ from ..kernels.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT64, arithmetic
 from ..kernels.layout import Layout
 from ..kernels.update.fused import Update, coefficient_row, row_packer, update_map
 from ..kernels.update.rules import AdamRule
-from . import checks, recording
-from .foreign import is_instance, mark_written, view_of
-from .launch import launch
-from .overlap import find_overlap, overlaps, same_elements
+from .interop.foreign import is_instance, mark_written, view_of
 from .protocol import Device
-from .view import View, allocate, no_float64
+from .runtime import checks, recording
+from .runtime.launch import launch
+from .runtime.overlap import find_overlap, overlaps, same_elements
+from .runtime.view import View, allocate, no_float64
 
 _DEFAULTS = {
     "lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "decoupled_weight_decay": False,

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import TypeAlias
 
-from .checks import check_count
-from .cpu import MAX_THREADS, CpuDevice
-from .host import NumpyDevice
+from .backends.cpu import MAX_THREADS, CpuDevice
+from .backends.host import NumpyDevice
 from .protocol import Device, DeviceError
+from .runtime.checks import check_count
 
 #: A back end gives one function for each of its devices, which opens it; or it raises `DeviceError`.
 Backend: TypeAlias = Callable[[], Sequence[Callable[[], Device]]]
@@ -40,7 +40,7 @@ _DRIVER_THREADS = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT", "LP_NUM_TH
 
 def _optional(name: str) -> Sequence[Callable[[], Device]]:
     try:
-        module = importlib.import_module(f".{name}", __package__)
+        module = importlib.import_module(f".backends.{name}", __package__)
     except (ImportError, OSError) as error:
         raise DeviceError(_NEEDS[name].format(" ".join(str(error).split()))) from None
     return module.devices()  # type: ignore[no-any-return]
@@ -188,7 +188,7 @@ def _gpu_count(backend: str) -> int:
     count = len(_BUILT_IN[backend]())
     if backend == "cuda":
         return count
-    from .opencl import gpu_count
+    from .backends.opencl import gpu_count
 
     return gpu_count()
 

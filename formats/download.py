@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..devices.cache import cache_folder
+from ..devices.backends.cache import cache_folder
 from . import temporaries
 from .atomic import replacing
 from .samples import Report

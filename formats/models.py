@@ -7,10 +7,10 @@ from collections.abc import Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from ..devices.foreign import is_instance, view_of
-from ..devices.overlap import address_space
+from ..devices.interop.foreign import is_instance, view_of
 from ..devices.registry import open_device
-from ..devices.view import View
+from ..devices.runtime.overlap import address_space
+from ..devices.runtime.view import View
 from . import plain
 from .contents import OPTIMIZER
 from .safetensors import CODES

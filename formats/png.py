@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.checks import check_count
-from ..devices.foreign import view_of
-from ..devices.memory import download
+from ..devices.interop.foreign import view_of
 from ..devices.registry import open_device
+from ..devices.runtime.checks import check_count
+from ..devices.runtime.memory import download
 from ..kernels.dtypes import FLOAT64, UINT8, Array
 from ..matrix.values import check_real
 

@@ -6,10 +6,10 @@ from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from ..devices.checks import check_writeable
-from ..devices.foreign import is_instance, mark_written
-from ..devices.interrupts import Interrupts
-from ..devices.view import View
+from ..devices.interop.foreign import is_instance, mark_written
+from ..devices.runtime.checks import check_writeable
+from ..devices.runtime.signals import Interrupts
+from ..devices.runtime.view import View
 from . import files, layouts, models, networks, positions
 from .contents import GOCUNETS, OPTIMIZER, Contents
 from .refusal import Refusal, shown

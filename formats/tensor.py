@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.foreign import view_of
-from ..devices.memory import download, upload
-from ..devices.view import View
+from ..devices.interop.foreign import view_of
+from ..devices.runtime.memory import download, upload
+from ..devices.runtime.view import View
 from ..kernels.dtypes import RAW, Array, DType
 from ..kernels.layout import Layout, Shape
 from ..matrix.indexing import sliced

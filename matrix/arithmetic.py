@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from ..devices.view import View
+from ..devices.runtime.view import View
 from ..kernels.dtypes import BOOL, FLOAT16, FLOAT64, FLOATS, INT8, INT64, DType, arithmetic, promote
 from ..kernels.ir import graph
 from ..kernels.ir.convert import convert

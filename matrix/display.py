@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..devices.memory import download
-from ..devices.view import View
+from ..devices.runtime.memory import download
+from ..devices.runtime.view import View
 from ..kernels.dtypes import FLOAT32, is_bfloat16
 from ..kernels.layout import Layout
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from operator import is_
 from typing import Any, NamedTuple
 
-from ..devices.launch import LaunchPlan, prepare
-from ..devices.overlap import find_overlap
 from ..devices.protocol import Device, out_of_memory
-from ..devices.view import View
+from ..devices.runtime.launch import LaunchPlan, prepare
+from ..devices.runtime.overlap import find_overlap
+from ..devices.runtime.view import View
 from ..kernels.dtypes import FLOAT32, FLOAT64, DType
 from ..kernels.layout import Layout
 from ..kernels.skeletons.map import Map

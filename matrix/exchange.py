@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..devices import dlpack
-from ..devices.memory import as_host_array, dense_copy, download
-from ..devices.view import View
+from ..devices.interop import dlpack
+from ..devices.runtime.memory import as_host_array, dense_copy, download
+from ..devices.runtime.view import View
 from ..kernels.dtypes import UINT16, is_bfloat16
 
 

@@ -6,8 +6,8 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..devices.checks import check_count
-from ..devices.view import View
+from ..devices.runtime.checks import check_count
+from ..devices.runtime.view import View
 from ..kernels.ir.graph import TraceError, Value, is_tracing
 from . import arithmetic, indexing, reductions
 from .arithmetic import Builtin

@@ -10,8 +10,8 @@ from typing import Any, overload
 
 import numpy as np
 
-from ..devices.checks import check_flag
-from ..devices.view import View
+from ..devices.runtime.checks import check_flag
+from ..devices.runtime.view import View
 from ..kernels.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, DType, arithmetic, promote
 from ..kernels.ir.convert import convert
 from ..kernels.ir.graph import TraceError, Value, labelled, ordered, tracing, unify

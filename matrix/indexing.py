@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.checks import check_same_device
-from ..devices.foreign import view_of
-from ..devices.launch import launch
-from ..devices.memory import copy, dense_copy, from_host
-from ..devices.view import View, allocate
+from ..devices.interop.foreign import view_of
+from ..devices.runtime.checks import check_same_device
+from ..devices.runtime.launch import launch
+from ..devices.runtime.memory import copy, dense_copy, from_host
+from ..devices.runtime.view import View, allocate
 from ..kernels.dtypes import INT64, INTEGERS, RAW, DType, promote
 from ..kernels.ir.graph import cast
 from ..kernels.ir.trace import Trace

@@ -8,12 +8,12 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from ..devices.checks import check_flag, check_same_device, check_shape, check_writeable
-from ..devices.foreign import is_device_array, view_of
-from ..devices.memory import as_host_array, dense_copy, download, fill, from_host, read_number
+from ..devices.interop.foreign import is_device_array, view_of
 from ..devices.protocol import Device
 from ..devices.registry import get_device
-from ..devices.view import View, allocate
+from ..devices.runtime.checks import check_flag, check_same_device, check_shape, check_writeable
+from ..devices.runtime.memory import as_host_array, dense_copy, download, fill, from_host, read_number
+from ..devices.runtime.view import View, allocate
 from ..kernels.dtypes import FLOATS, INTEGERS, SUPPORTED, Array, DType, as_dtype
 from ..kernels.layout import Layout, Shape
 from . import arithmetic, exchange, indexing, products, reductions, sampling, transfer

@@ -6,13 +6,13 @@ import math
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from ..devices import recording
-from ..devices.checks import check_same_device
-from ..devices.launch import LaunchPlan, prepare
-from ..devices.memory import copy
-from ..devices.overlap import overlaps
 from ..devices.protocol import Device
-from ..devices.view import View, allocate
+from ..devices.runtime import recording
+from ..devices.runtime.checks import check_same_device
+from ..devices.runtime.launch import LaunchPlan, prepare
+from ..devices.runtime.memory import copy
+from ..devices.runtime.overlap import overlaps
+from ..devices.runtime.view import View, allocate
 from ..kernels.dtypes import DType, promote
 from ..kernels.ir.graph import Value
 from ..kernels.ir.trace import Trace

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from numpy.exceptions import AxisError
 
-from ..devices.launch import launch
-from ..devices.memory import allocate_arena, download
-from ..devices.view import View, allocate
+from ..devices.runtime.launch import launch
+from ..devices.runtime.memory import allocate_arena, download
+from ..devices.runtime.view import View, allocate
 from ..kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, arithmetic
 from ..kernels.ir.convert import convert
 from ..kernels.ir.graph import Value, cast

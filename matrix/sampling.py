@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..devices import recording
-from ..devices.checks import check_count, check_number
-from ..devices.launch import launch
-from ..devices.view import View
+from ..devices.runtime import recording
+from ..devices.runtime.checks import check_count, check_number
+from ..devices.runtime.launch import launch
+from ..devices.runtime.view import View
 from ..kernels.dtypes import FLOAT64, HALVES, INT64, DType, arithmetic
 from ..kernels.ir.convert import to_half, widen
 from ..kernels.ir.graph import Value, where

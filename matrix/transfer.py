@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.checks import check_writeable
-from ..devices.foreign import is_device_array, is_instance, mark_written, view_of
-from ..devices.memory import copy, dense_copy, download, from_host, upload
-from ..devices.overlap import same_elements
+from ..devices.interop.foreign import is_device_array, is_instance, mark_written, view_of
 from ..devices.protocol import Device
-from ..devices.view import View
+from ..devices.runtime.checks import check_writeable
+from ..devices.runtime.memory import copy, dense_copy, download, from_host, upload
+from ..devices.runtime.overlap import same_elements
+from ..devices.runtime.view import View
 from ..kernels.dtypes import BOOL, Array, DType, as_dtype
 from . import indexing
 from .operands import check_dtype, safe_from

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..devices import recording
-from ..devices.foreign import is_instance
-from ..devices.memory import dense_copy, download, from_host
+from ..devices.interop.foreign import is_instance
 from ..devices.registry import open_device
+from ..devices.runtime import recording
+from ..devices.runtime.memory import dense_copy, download, from_host
 from ..kernels.dtypes import FLOAT64, SUPPORTED, Array, DType, is_bfloat16
 from ..kernels.layout import Shape
 

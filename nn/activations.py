@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..devices.checks import check_count, check_number
+from ..devices.runtime.checks import check_count, check_number
 from ..kernels.dtypes import arithmetic
 from ..matrix.functions import exp, log, softmax, tanh, where
 from ..matrix.fused import FusedKernel, kernel

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..devices.checks import check_same_device, check_shape
-from ..devices.foreign import view_of
+from ..devices.interop.foreign import view_of
 from ..devices.protocol import Device
 from ..devices.registry import is_reproducible_twin
-from ..devices.view import allocate
+from ..devices.runtime.checks import check_same_device, check_shape
+from ..devices.runtime.view import allocate
 from ..kernels.dtypes import FLOATS, arithmetic, as_dtype
 from ..kernels.layout import Shape
 from ..kernels.math.random import step_key

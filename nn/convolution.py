@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..devices.checks import check_count, check_flag
 from ..devices.protocol import Device
+from ..devices.runtime.checks import check_count, check_flag
 from ..kernels.dtypes import arithmetic
 from ..matrix.matrix import Matrix, wrap
 from ..matrix.products import tensordot

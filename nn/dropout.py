@@ -6,9 +6,9 @@ from functools import cache
 
 import numpy as np
 
-from ..devices import recording
-from ..devices.checks import check_number
-from ..devices.launch import launch
+from ..devices.runtime import recording
+from ..devices.runtime.checks import check_number
+from ..devices.runtime.launch import launch
 from ..kernels.dtypes import INT32, INT64, UINT32, DType, arithmetic
 from ..kernels.ir.graph import cast, where
 from ..kernels.ir.trace import Trace

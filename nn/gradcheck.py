@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.checks import check_count, check_number
 from ..devices.protocol import DeviceInfo
 from ..devices.registry import host_device
+from ..devices.runtime.checks import check_count, check_number
 from ..kernels.dtypes import FLOAT64, FLOATS
 from ..matrix.fused import FusedKernel
 from ..matrix.matrix import Matrix

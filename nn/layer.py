@@ -6,11 +6,11 @@ import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
-from ..devices.checks import check_count, check_flag
-from ..devices.foreign import view_of
-from ..devices.interrupts import Interrupts
+from ..devices.interop.foreign import view_of
 from ..devices.protocol import Device
 from ..devices.registry import get_device
+from ..devices.runtime.checks import check_count, check_flag
+from ..devices.runtime.signals import Interrupts
 from ..kernels.dtypes import FLOATS, as_dtype
 from ..kernels.math.random import name_key, step_key
 from ..matrix.matrix import Matrix, Parameter, wrap

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..devices import recording
-from ..devices.checks import check_number, check_same_device, check_shape
-from ..devices.foreign import view_of
+from ..devices.interop.foreign import view_of
+from ..devices.runtime import recording
+from ..devices.runtime.checks import check_number, check_same_device, check_shape
 from ..kernels.dtypes import INTEGERS, arithmetic, as_dtype
 from ..matrix import indexing
 from ..matrix.functions import clip, exp, log, maximum, where

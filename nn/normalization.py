@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..devices.checks import check_count, check_number
 from ..devices.protocol import Device
+from ..devices.runtime.checks import check_count, check_number
 from ..kernels.dtypes import arithmetic
 from ..matrix.functions import sqrt
 from ..matrix.fused import kernel

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from functools import cache
 
-from ..devices.launch import launch
+from ..devices.runtime.launch import launch
 from ..kernels.dtypes import INT32, DType, arithmetic
 from ..kernels.ir.graph import Value, cast, constant, where
 from ..kernels.ir.trace import Trace

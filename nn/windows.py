@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, TypeAlias
 
-from ..devices.checks import check_count
+from ..devices.runtime.checks import check_count
 from ..kernels.layout import Layout
 from ..matrix.matrix import Matrix, wrap
 from .arrays import channels_last

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from ..devices.checks import check_number
+from ..devices.runtime.checks import check_number
 from ..kernels.update.rules import AdagradRule, AdamRule, LionRule, RMSpropRule, SGDRule
 from .optimizer import Optimizer
 

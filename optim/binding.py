@@ -5,8 +5,8 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 
-from ..devices.launch import LaunchPlan
 from ..devices.protocol import Buffer, Command, Device, Pointers
+from ..devices.runtime.launch import LaunchPlan
 from ..kernels.skeletons.base import Part
 
 #: Holds the place of a gradient.

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..devices.launch import LaunchPlan
-from ..devices.memory import allocate_arena, dense_copy, download, upload
 from ..devices.protocol import Buffer, Command, DeviceInfo
 from ..devices.registry import host_device
-from ..devices.view import View, allocate
+from ..devices.runtime.launch import LaunchPlan
+from ..devices.runtime.memory import allocate_arena, dense_copy, download, upload
+from ..devices.runtime.view import View, allocate
 from ..kernels.dtypes import FLOAT32, FLOAT64, UINT8, DType, arithmetic
 from ..kernels.layout import Layout
 from ..kernels.skeletons.reduce import Rows, count_chunks

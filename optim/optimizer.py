@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
-from ..devices.checks import check_count, check_flag, check_number
+from ..devices.runtime.checks import check_count, check_flag, check_number
 from ..kernels.update.rules import Rule
 from . import state
 from .coefficients import Conditions

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from ..devices.checks import check_betas, check_flag, check_number
+from ..devices.runtime.checks import check_betas, check_flag, check_number
 from ..kernels.dtypes import DTypes, as_dtype
 
 #: The options that every optimizer has, whatever its rule.

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from ..devices.launch import bind_each
-from ..devices.memory import dense_copy
+from ..devices.interop.survey import Surveyor
 from ..devices.protocol import Buffer, Command
-from ..devices.survey import Surveyor
-from ..devices.view import View
+from ..devices.runtime.launch import bind_each
+from ..devices.runtime.memory import dense_copy
+from ..devices.runtime.view import View
 from ..kernels.dtypes import FLOAT64, DType
 from ..kernels.ir.graph import cast
 from ..kernels.ir.trace import Trace

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.foreign import is_instance, mark_written
-from ..devices.interrupts import Interrupts
-from ..devices.memory import allocate_arena, as_host_array, download
+from ..devices.interop.foreign import is_instance, mark_written
 from ..devices.protocol import Device
-from ..devices.view import View
+from ..devices.runtime.memory import allocate_arena, as_host_array, download
+from ..devices.runtime.signals import Interrupts
+from ..devices.runtime.view import View
 from ..kernels.dtypes import DType, arithmetic
 from ..kernels.layout import Layout
 from ..kernels.update.rules import Rule

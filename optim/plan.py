@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from operator import is_
 from typing import Any
 
-from ..devices.cpu import NativeCommands
-from ..devices.interrupts import Interrupts
-from ..devices.memory import writer
-from ..devices.overlap import address_space
+from ..devices.backends.cpu import NativeCommands
 from ..devices.protocol import Command, Device
-from ..devices.view import View
+from ..devices.runtime.memory import writer
+from ..devices.runtime.overlap import address_space
+from ..devices.runtime.signals import Interrupts
+from ..devices.runtime.view import View
 from ..kernels.dtypes import DType, arithmetic
 from ..kernels.ir.trace import Packer
 from ..kernels.math.random import name_key

@@ -22,9 +22,9 @@ except ModuleNotFoundError as error:
     ) from None
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from ..devices.checks import check_number
-from ..devices.foreign import is_instance
-from ..devices.interrupts import Interrupts
+from ..devices.interop.foreign import is_instance
+from ..devices.runtime.checks import check_number
+from ..devices.runtime.signals import Interrupts
 from . import algorithms, torch_state
 from .optimizer import _SCALES, Optimizer
 from .result import StepResult

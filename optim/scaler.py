@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..devices.checks import check_count, check_number
-from ..devices.interrupts import Interrupts
+from ..devices.runtime.checks import check_count, check_number
+from ..devices.runtime.signals import Interrupts
 from .optimizer import Optimizer
 from .result import StepResult
 from .tracked import mismatched_names

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from ..devices.checks import check_count, check_number
+from ..devices.runtime.checks import check_count, check_number
 
 Schedule: TypeAlias = Callable[[int], float]
 

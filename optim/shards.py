@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..devices.foreign import view_of
-from ..devices.memory import allocate_arena, copy, download, upload
+from ..devices.interop.foreign import view_of
 from ..devices.protocol import Command, Device
-from ..devices.view import View, allocate
+from ..devices.runtime.memory import allocate_arena, copy, download, upload
+from ..devices.runtime.view import View, allocate
 from ..kernels.dtypes import Array, DType, arithmetic
 from ..kernels.ir.trace import BLOCK
 from ..kernels.layout import Layout, Shape

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..devices.checks import check_count, check_flag, check_number
-from ..devices.foreign import view_of
-from ..devices.interrupts import Interrupts
-from ..devices.memory import download
-from ..devices.overlap import find_overlap
+from ..devices.interop.foreign import view_of
+from ..devices.runtime.checks import check_count, check_flag, check_number
+from ..devices.runtime.memory import download
+from ..devices.runtime.overlap import find_overlap
+from ..devices.runtime.signals import Interrupts
 from ..kernels.layout import Layout
 from ..kernels.update.fused import coefficient_row, state_names
 from . import schedules

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..devices import recording
-from ..devices.foreign import is_instance, mark_written, pytorch_threads
-from ..devices.interrupts import Interrupts
-from ..devices.memory import download
+from ..devices.interop.foreign import is_instance, mark_written, pytorch_threads
+from ..devices.interop.survey import Survey, Surveyor
 from ..devices.protocol import Command
-from ..devices.survey import Survey, Surveyor
+from ..devices.runtime import recording
+from ..devices.runtime.memory import download
+from ..devices.runtime.signals import Interrupts
 from ..kernels.update.fused import state_names
 from ..kernels.update.rules import Rule
 from ..matrix.matrix import wrap

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.checks import check_count, check_flag, check_number
+from ..devices.runtime.checks import check_count, check_flag, check_number
 from ..kernels.update.fused import coefficient_row, state_names
 from .coefficients import Conditions
 from .guard import Limits

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..devices.foreign import mark_written, view_of
-from ..devices.interrupts import Interrupts
-from ..devices.overlap import find_overlap
-from ..devices.survey import Surveyor
+from ..devices.interop.foreign import mark_written, view_of
+from ..devices.interop.survey import Surveyor
+from ..devices.runtime.overlap import find_overlap
+from ..devices.runtime.signals import Interrupts
 from .coefficients import Conditions
 from .optimizer import Optimizer
 from .result import StepResult

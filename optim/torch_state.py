@@ -11,11 +11,11 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ..devices.checks import check_number
-from ..devices.foreign import view_of
-from ..devices.launch import launch
+from ..devices.interop.foreign import view_of
 from ..devices.protocol import Buffer
-from ..devices.view import View
+from ..devices.runtime.checks import check_number
+from ..devices.runtime.launch import launch
+from ..devices.runtime.view import View
 from ..kernels.dtypes import FLOAT32, INT8, DType
 from ..kernels.ir.trace import BLOCK, Trace
 from ..kernels.layout import Layout

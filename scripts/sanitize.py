@@ -18,7 +18,7 @@ import numpy as np
 
 import tercet
 from tercet import Matrix, nn
-from tercet.devices.cpu import CpuDevice
+from tercet.devices.backends.cpu import CpuDevice
 from tercet.devices.protocol import Buffer
 from tercet.kernels.kernel import Job, Launch
 

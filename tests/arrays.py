@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tercet import Matrix
-from tercet.devices.foreign import view_of
+from tercet.devices.interop.foreign import view_of
 from tercet.kernels.layout import Layout
 from tercet.kernels.skeletons.map import CHUNK
 from tercet.matrix.matrix import wrap

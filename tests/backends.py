@@ -55,14 +55,14 @@ def _pocl_with_gpu_schedule():
     context = _opencl("Portable").queue.context
     import pyopencl
 
-    from tercet.devices.opencl import OpenCLDevice
+    from tercet.devices.backends.opencl import OpenCLDevice
 
     return OpenCLDevice(pyopencl.CommandQueue(context), "opencl (gpu schedule)", "gpu")
 
 
 def _opencl_gpu():
     tercet.get_device("opencl")
-    from tercet.devices.opencl import gpu_count
+    from tercet.devices.backends.opencl import gpu_count
 
     if not gpu_count():
         raise tercet.DeviceError("OpenCL has no GPU")

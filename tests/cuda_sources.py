@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tercet.devices.host import NumpyDevice
+from tercet.devices.backends.host import NumpyDevice
 
 
 class _Collector(NumpyDevice):

@@ -52,7 +52,7 @@ def assemble(source, target):
     """The PTX, the cubin and the assembler's report, with the back end's own options."""
     from cupy.cuda import nvrtc
 
-    from tercet.devices.nvrtc import OPTIONS
+    from tercet.devices.backends.cuda.nvrtc import OPTIONS
 
     # A hit in the driver's cache would leave the report empty.
     os.environ["CUDA_CACHE_DISABLE"] = "1"
@@ -84,7 +84,7 @@ def usage(report):
 
 
 def back_end(function, *arguments):
-    return getattr(importlib.import_module("tercet.devices.nvrtc"), function)(*arguments)
+    return getattr(importlib.import_module("tercet.devices.backends.cuda.nvrtc"), function)(*arguments)
 
 
 def describe(path):

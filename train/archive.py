@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..devices.checks import check_count
 from ..devices.protocol import Device
+from ..devices.runtime.checks import check_count
 from ..formats import files, models, plain
 from ..formats.contents import CHECKPOINT, OPTIMIZER, SESSION, Contents
 from ..formats.refusal import Refusal, shown

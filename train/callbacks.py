@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ..devices.checks import check_count, check_number
+from ..devices.runtime.checks import check_count, check_number
 from ..matrix.matrix import Matrix
 from .losses import LossReader
 from .state import State

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.foreign import is_device_array, view_of
-from ..devices.interrupts import AT_ONCE, NEVER, Interrupts
+from ..devices.interop.foreign import is_device_array, view_of
+from ..devices.runtime.signals import AT_ONCE, NEVER, Interrupts
 from ..kernels.layout import Shape
 from ..matrix.functions import concatenate
 from ..matrix.matrix import Matrix, wrap

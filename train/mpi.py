@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ..devices import processor, registry
-from ..devices.checks import check_count, check_flag
+from ..devices import registry
+from ..devices.backends.cpu import processor
+from ..devices.runtime.checks import check_count, check_flag
 from ..nn.layer import Layer, place_rows
 from ..nn.normalization import BatchNorm
 from .transfers import MpiRanks

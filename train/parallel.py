@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.view import allocate
+from ..devices.runtime.view import allocate
 from ..kernels.dtypes import arithmetic
 from ..kernels.layout import Layout
 from ..matrix.matrix import Matrix, Parameter, wrap

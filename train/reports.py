@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, TextIO
 
-from ..devices.checks import check_count
+from ..devices.runtime.checks import check_count
 from ..matrix.matrix import Matrix
 from .callbacks import check_path
 from .losses import LossReader

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
-from ..devices.checks import check_count, check_flag
-from ..devices.interrupts import NEVER, WHEN_REPEATED, Interrupts
 from ..devices.protocol import Device
 from ..devices.registry import get_device
+from ..devices.runtime.checks import check_count, check_flag
+from ..devices.runtime.signals import NEVER, WHEN_REPEATED, Interrupts
 from ..kernels.layout import Shape
 from ..matrix.matrix import Matrix
 from ..nn.layer import Layer

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..devices.checks import check_count
+from ..devices.runtime.checks import check_count
 from ..kernels.layout import Shape
 from ..nn.activations import LeakyReLU, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
 from ..nn.convolution import Conv2d

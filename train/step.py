@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..devices import recording
-from ..devices.foreign import is_device_array, view_of
-from ..devices.host import HostDevice
-from ..devices.memory import as_host_array
+from ..devices.backends.host import HostDevice
+from ..devices.interop.foreign import is_device_array, view_of
 from ..devices.protocol import Command, Device
+from ..devices.runtime import recording
+from ..devices.runtime.memory import as_host_array
 from ..kernels.dtypes import FLOATS, INT64, UINT8, UINT64, Array, DType, as_dtype
 from ..matrix.fused import kernel
 from ..matrix.matrix import Matrix, Parameter, wrap

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.memory import copy, dense_copy
 from ..devices.protocol import Device
-from ..devices.view import View, allocate
+from ..devices.runtime.memory import copy, dense_copy
+from ..devices.runtime.view import View, allocate
 from ..kernels.dtypes import FLOAT32, UINT8, Array
 from ..kernels.layout import Layout
 from ..optim.packing import run_of

@@ -14,7 +14,7 @@ import pytest
 import tercet
 from tercet.conformance import runs
 from tercet.devices import registry
-from tercet.devices.cpu import CpuDevice
+from tercet.devices.backends.cpu import CpuDevice
 from tercet.matrix import products
 from tests.backends import missing, need, open_backend, slowly
 from tests.cli.training import DATA, bits

@@ -10,7 +10,7 @@ import sys
 
 import tercet
 from tercet import Matrix, nn
-from tercet.devices.opencl import OpenCLDevice
+from tercet.devices.backends.opencl import OpenCLDevice
 from tercet.kernels.skeletons.map import CHUNK
 from tercet.kernels.skeletons.reduce import CHUNK as REDUCE_CHUNK
 from tercet.optim import SGD, Adam

@@ -8,16 +8,17 @@ from contextlib import suppress
 
 import pytest
 
-from tercet.devices import cache, compiler, processor
-from tercet.devices.cache import cache_folder
-from tercet.devices.compiler import Compiler, first_working
+from tercet.devices.backends import cache
+from tercet.devices.backends.cache import cache_folder
+from tercet.devices.backends.cpu import compiler, processor
+from tercet.devices.backends.cpu.compiler import Compiler, first_working
 from tests.processes import FIRST_STEP, TIMEOUT_SECONDS, finish, run_python, start_python
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
 
 SOURCE = "int answer(void) { return 42; }"
 LOAD = f"""
-from tercet.devices.compiler import first_working
+from tercet.devices.backends.cpu.compiler import first_working
 assert first_working({SOURCE!r})[1].answer() == 42
 """
 
@@ -109,7 +110,7 @@ def test_several_cold_starts_at_once(folder):
                 process.kill()
     assert entries(folder)
     assert list(folder.rglob("*.partial")) == []
-    warm = "from tercet.devices.compiler import Compiler\nCompiler._build = None"
+    warm = "from tercet.devices.backends.cpu.compiler import Compiler\nCompiler._build = None"
     assert run_python(warm, FIRST_STEP, "print(tercet.asmatrix(p).device)") == "cpu"
 
 

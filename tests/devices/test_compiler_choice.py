@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tercet import DeviceError
-from tercet.devices.compiler import first_working
+from tercet.devices.backends.cpu.compiler import first_working
 from tests.backends import missing
 from tests.processes import FIRST_STEP, run_python
 
@@ -79,7 +79,7 @@ def test_fast_math_in_cc_does_not_change_the_hosts_mode(install, flag):
     """With such a flag gcc links start-up code that makes the whole process flush subnormals."""
     script = f"""
         import numpy as np
-        from tercet.devices.compiler import first_working
+        from tercet.devices.backends.cpu.compiler import first_working
         first_working({SOURCE!r})
         print((np.float32(2.0**-100) * np.float32(2.0**-40)).view(np.uint32))
     """

@@ -13,7 +13,7 @@ import pytest
 
 import tercet
 from tercet import Matrix
-from tercet.devices.launch import bind_each
+from tercet.devices.runtime.launch import bind_each
 from tercet.kernels.skeletons import basic
 from tercet.optim import Adam
 from tests import emulation
@@ -61,7 +61,7 @@ def second_gpu(cupy):
 @pytest.fixture
 def launches(gpu, monkeypatch):
     """The kernels that have been launched one by one, or captured."""
-    from tercet.devices.cuda import _KernelCall
+    from tercet.devices.backends.cuda import _KernelCall
 
     seen, enqueue = [], _KernelCall.enqueue
     monkeypatch.setattr(_KernelCall, "enqueue", lambda call, stream: (seen.append(call), enqueue(call, stream)))
@@ -72,7 +72,7 @@ def launches(gpu, monkeypatch):
 def _spin():
     import cupy
 
-    from tercet.devices import nvrtc
+    from tercet.devices.backends.cuda import nvrtc
 
     module = cupy.cuda.Module()
     target = nvrtc.target_for(int(cupy.cuda.Device().compute_capability))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tercet import DeviceError, Matrix
-from tercet.devices import recording
+from tercet.devices.runtime import recording
 from tercet.kernels.layout import Layout
 from tercet.matrix import products
 from tests import emulation
@@ -59,7 +59,7 @@ def test_the_script_picks_the_extra_that_suits_the_driver_and_every_gpu(tmp_path
 def machine(monkeypatch, tmp_path):
     """Sets up the emulation's GPU 0 and what is installed, and gives the back end's openers."""
     emulated_gpu()
-    from tercet.devices import cuda
+    from tercet.devices.backends import cuda
 
     monkeypatch.setenv("TERCET_CACHE_DIR", str(tmp_path))
 
@@ -146,7 +146,7 @@ def test_any_other_failure_is_short_and_blames_the_install_only_if_it_has_two_bu
 def lacking(monkeypatch):
     """Gives a fresh device on a machine that lacks some things. Every product there counts as large."""
     emulated_gpu()
-    from tercet.devices.cuda import CudaDevice
+    from tercet.devices.backends.cuda import CudaDevice
 
     def open_without(*things):
         monkeypatch.setattr(driver, "absent", frozenset(things))

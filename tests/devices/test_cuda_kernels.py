@@ -9,7 +9,7 @@ from functools import cache, partial
 import pytest
 
 import tercet
-from tercet.devices.probe import is_exact
+from tercet.devices.backends.probe import is_exact
 from tests import emulation, real_cupy
 from tests.backends import emulated_gpu, missing, open_backend
 from tests.cuda_sources import cuda_sources

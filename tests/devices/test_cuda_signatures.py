@@ -100,7 +100,7 @@ def uses_of_cupy(tree):
 def test_every_call_in_the_back_end_fits_cupys_signature(describe):
     """This also reaches the branches that no test takes."""
     called = set()
-    for file in Path(tercet.devices.__file__).parent.glob("*.py"):
+    for file in Path(tercet.devices.__file__).parent.rglob("*.py"):
         for path, call in uses_of_cupy(ast.parse(file.read_text())):
             real = describe(path)
             if call is not None and not any(isinstance(argument, ast.Starred) for argument in call.args):

@@ -73,7 +73,7 @@ def report():
     print([gpu.index for gpu in driver.GPUS if gpu.has_context])
 
 import tercet
-from tercet.devices import recording
+from tercet.devices.runtime import recording
 
 def work():
     x = tercet.Matrix([[1.0, 2.0]], "float32", "cuda:1")

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tercet import Matrix
-from tercet.devices import recording
-from tercet.devices.host import NumpyDevice
-from tercet.devices.launch import launch, prepare
+from tercet.devices.backends.host import NumpyDevice
+from tercet.devices.runtime import recording
+from tercet.devices.runtime.launch import launch, prepare
 from tercet.kernels.dtypes import FLOAT32
 from tercet.kernels.ir.trace import Trace
 from tercet.kernels.layout import Layout
@@ -75,7 +75,7 @@ def test_the_cache_keeps_alive_neither_memory_nor_the_device_nor_the_definition(
 
 
 def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr("tercet.devices.launch._MOST_PLANS", 5)
+    monkeypatch.setattr("tercet.devices.runtime.launch._MOST_PLANS", 5)
     device = NumpyDevice()
     for size in range(20):
         assert (prepare(ADD, device, (Layout.dense(FLOAT32, (size,)),)) is None) == (size == 0)

@@ -21,7 +21,7 @@ def cl():
 @pytest.fixture
 def opencl(cl):
     open_backend("pocl")
-    return need("tercet.devices.opencl")
+    return need("tercet.devices.backends.opencl")
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_a_kernel_with_a_low_limit_on_its_groups_is_refused_before_anything_chan
         ("enqueue_copy", Matrix.numpy),
         ("enqueue_copy", lambda x: Matrix([1.0], "float32", x.device)),
         ("CommandQueue.finish", lambda x: x.device.synchronize()),
-        ("Context", lambda x: need("tercet.devices.opencl")._open(x.device.queue.device, "opencl:0")),
+        ("Context", lambda x: need("tercet.devices.backends.opencl")._open(x.device.queue.device, "opencl:0")),
     ],
     ids=["launch", "bind", "read", "write", "synchronize", "open"],
 )

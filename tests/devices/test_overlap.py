@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import tercet
 from tercet import Matrix
 from tercet.devices import Buffer
-from tercet.devices.foreign import view_of
-from tercet.devices.overlap import find_overlap, overlaps
-from tercet.devices.view import View
+from tercet.devices.interop.foreign import view_of
+from tercet.devices.runtime.overlap import find_overlap, overlaps
+from tercet.devices.runtime.view import View
 from tercet.kernels.layout import Layout
 
 

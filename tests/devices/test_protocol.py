@@ -7,10 +7,11 @@ import pytest
 
 import tercet
 from tercet import Device, DeviceError, Matrix
-from tercet.devices import DeviceInfo, probe
-from tercet.devices.host import NumpyDevice
-from tercet.devices.launch import bind_each
-from tercet.devices.memory import allocate_arena, download, from_host
+from tercet.devices import DeviceInfo
+from tercet.devices.backends import probe
+from tercet.devices.backends.host import NumpyDevice
+from tercet.devices.runtime.launch import bind_each
+from tercet.devices.runtime.memory import allocate_arena, download, from_host
 from tercet.kernels.dtypes import FLOAT32, INT32
 from tercet.kernels.ir import evaluate
 from tercet.kernels.layout import Layout

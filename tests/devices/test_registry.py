@@ -10,7 +10,7 @@ import pytest
 import tercet
 from tercet import DeviceError, Matrix
 from tercet.devices import DeviceInfo, registry
-from tercet.devices.host import NumpyDevice
+from tercet.devices.backends.host import NumpyDevice
 from tests.backends import need, on
 from tests.processes import FIRST_STEP, run_python
 
@@ -47,7 +47,7 @@ def machine(fresh_registry, monkeypatch):
             return (lambda: openers) if count else absent
 
         opencl = SimpleNamespace(devices=backend("opencl", opencl_gpus + 1), gpu_count=lambda: opencl_gpus)
-        monkeypatch.setitem(sys.modules, "tercet.devices.opencl", opencl)
+        monkeypatch.setitem(sys.modules, "tercet.devices.backends.opencl", opencl)
         monkeypatch.setitem(registry._BUILT_IN, "cuda", backend("cuda", cuda))
         monkeypatch.setitem(registry._BUILT_IN, "cpu", lambda: [lambda: Named("cpu")])
 
@@ -135,7 +135,7 @@ def test_a_number_is_no_device():
 @pytest.mark.usefixtures("fresh_registry")
 @pytest.mark.parametrize(("name", "library", "extra"), [("cuda", "cupy", "cuda12"), ("opencl", "pyopencl", "opencl")])
 def test_a_missing_library_says_what_to_install(monkeypatch, name, library, extra):
-    monkeypatch.delitem(sys.modules, f"tercet.devices.{name}", raising=False)
+    monkeypatch.delitem(sys.modules, f"tercet.devices.backends.{name}", raising=False)
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(DeviceError, match=f"cannot be imported.*install Tercet's '{extra}'"):
         tercet.get_device(name)

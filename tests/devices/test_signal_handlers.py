@@ -10,7 +10,7 @@ import pytest
 
 import tercet
 from tercet import nn
-from tercet.devices.interrupts import Interrupts
+from tercet.devices.runtime.signals import Interrupts
 from tercet.optim import SGD, Adam, LossScaler
 from tercet.train import Checkpoint
 from tests.processes import run_python
@@ -154,7 +154,7 @@ def test_repeated_sigterm_does_not_spoil_the_last_checkpoint(tmp_path):
 def test_a_child_that_another_thread_forks_during_a_step_obeys_its_signals():
     script = """
     import os, signal, threading, warnings
-    from tercet.devices.interrupts import Interrupts
+    from tercet.devices.runtime.signals import Interrupts
 
     def fork():
         if not (child := os.fork()):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tercet.devices import compiler
+from tercet.devices.backends.cpu import compiler
 from tests.arrays import assert_same_bits_or_both_nan
 from tests.backends import open_backend
 

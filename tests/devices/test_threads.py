@@ -11,8 +11,7 @@ import pytest
 
 import tercet
 from tercet import Matrix
-from tercet.devices import processor
-from tercet.devices.cpu import default_threads
+from tercet.devices.backends.cpu import default_threads, processor
 from tercet.optim import Adam
 from tests.arrays import assert_same_bits, bits, gradients, normal, train
 from tests.backends import need, on

@@ -13,8 +13,8 @@ import pytest
 
 import tercet
 from tercet import nn
-from tercet.devices import cache, compiler
-from tercet.devices.cpu import CpuDevice
+from tercet.devices.backends import cache
+from tercet.devices.backends.cpu import CpuDevice, compiler
 from tercet.kernels.kernel import Job, Launch
 from tests.arrays import assert_same_bits, normal
 from tests.backends import open_backend

@@ -12,7 +12,7 @@ from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 
-from tercet.devices.cache import CacheEntry
+from tercet.devices.backends.cache import CacheEntry
 
 MAX_SHARED_BYTES = 48 * 1024
 _FOLDER = Path(__file__).with_name("c")

@@ -20,7 +20,7 @@ def cupy():
 
 
 def kernel(body, parameters="float *out", target="sm_90"):
-    from tercet.devices import nvrtc
+    from tercet.devices.backends.cuda import nvrtc
 
     source = f'extern "C" __global__ void __launch_bounds__(64) test({parameters}) {{ {body} }}'
     module = emulation.cupy.cuda.Module()
@@ -179,7 +179,7 @@ def test_products_and_dlpack_work_on_views(cupy, dtype):
 
 
 def test_emulated_kernels_have_cache_keys_of_their_own(cupy, tmp_path, monkeypatch):
-    from tercet.devices import nvrtc
+    from tercet.devices.backends.cuda import nvrtc
 
     monkeypatch.setenv("TERCET_CACHE_DIR", str(tmp_path))
     kernel(STORE)

@@ -186,7 +186,7 @@ WORKLOADS = {
 
 def run_on_cuda(workload, edit=lambda source: source):
     """The workload's results, and the kernels that it used. `edit` may change each source before it is compiled."""
-    from tercet.devices.cuda import CudaDevice
+    from tercet.devices.backends.cuda import CudaDevice
 
     def compile(kernel):
         kernels.append(kernel)

@@ -4,9 +4,9 @@ from functools import cache
 
 import numpy as np
 
-from tercet.devices.launch import launch
-from tercet.devices.memory import download, from_host
-from tercet.devices.view import allocate
+from tercet.devices.runtime.launch import launch
+from tercet.devices.runtime.memory import download, from_host
+from tercet.devices.runtime.view import allocate
 from tercet.kernels.ir.trace import Trace
 from tercet.kernels.layout import Layout
 from tercet.kernels.skeletons.map import Map

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercet import Matrix
-from tercet.devices.foreign import view_of
-from tercet.devices.launch import program
-from tercet.devices.memory import copy, download, fill, from_host
+from tercet.devices.interop.foreign import view_of
+from tercet.devices.runtime.launch import program
+from tercet.devices.runtime.memory import copy, download, fill, from_host
 from tercet.kernels.dtypes import INT32, INT64
 from tercet.kernels.ir.trace import BLOCK, Trace
 from tercet.kernels.skeletons.map import CHUNK, Map, Operands

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import tercet
-from tercet.devices.cpu import CpuDevice
-from tercet.devices.foreign import view_of
-from tercet.devices.launch import launch
+from tercet.devices.backends.cpu import CpuDevice
+from tercet.devices.interop.foreign import view_of
+from tercet.devices.runtime.launch import launch
 from tercet.kernels.dtypes import BOOL, FLOAT32, INT32, UINT32
 from tercet.kernels.ir.graph import bits_of, cast, sqrt, where
 from tercet.kernels.ir.trace import Trace

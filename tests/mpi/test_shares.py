@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tercet import nn
-from tercet.devices.processor import allowed_cores, cpu_quota, usable_cores
+from tercet.devices.backends.cpu.processor import allowed_cores, cpu_quota, usable_cores
 from tercet.kernels.ir.trace import BLOCK
 from tercet.optim import Adam
 from tercet.optim.packing import ALIGNMENT

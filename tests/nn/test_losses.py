@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tercet import Matrix, nn
-from tercet.devices import recording
+from tercet.devices.runtime import recording
 from tests.arrays import FLOATS, assert_close, normal
 from tests.backends import need, on
 from tests.nn.comparing import assert_matches, tensor, their

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tercet import Matrix
-from tercet.devices.memory import download, from_host
+from tercet.devices.runtime.memory import download, from_host
 from tercet.kernels.update.rules import one_minus_power
 from tercet.optim import Adam, AdamW
 from tests.arrays import FLOATS, SIZE, assert_close, assert_same_bits, gradients, normal, skip_without, train

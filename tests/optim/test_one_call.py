@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tercet import Matrix
-from tercet.devices.foreign import view_of
+from tercet.devices.interop.foreign import view_of
 from tercet.kernels.skeletons.reduce import CHUNK
 from tercet.optim import SGD, Adam
 from tercet.optim.schedules import Exponential

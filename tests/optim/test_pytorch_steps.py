@@ -10,7 +10,7 @@ import weakref
 import pytest
 
 import tercet
-from tercet.devices import survey
+from tercet.devices.interop import survey
 from tests.optim.drop_in import (
     HAS_NAMES,
     USUAL,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tercet
-from tercet.devices.cpu import CpuDevice
+from tercet.devices.backends.cpu import CpuDevice
 from tercet.kernels.skeletons.map import CHUNK
 from tercet.optim import Adam, AdamW
 from tests.arrays import FLOATS, assert_same_bits, gradients, normal, train

@@ -9,7 +9,7 @@ import pytest
 
 import tercet
 from tercet import Matrix
-from tercet.devices.memory import from_host
+from tercet.devices.runtime.memory import from_host
 from tercet.optim import Adam
 from tercet.optim.plan import Plan
 from tests.arrays import assert_same_bits, gradients, normal, train
@@ -72,7 +72,7 @@ FORMS = {
 def test_a_gradient_changes_its_form_between_steps(device, native, monkeypatch):
     monkeypatch.setenv("TERCET_DEVICE", device.info.name)
     if not native:
-        monkeypatch.setattr("tercet.devices.survey._native_survey", lambda _: None)
+        monkeypatch.setattr("tercet.devices.interop.survey._native_survey", lambda _: None)
     forms = [form for first in FORMS for second in FORMS for form in (first, first, second)]
     # Small multiples of a power of two are exact in every dtype.
     grads = [np.round(g * 32) / 32 for g in gradients(len(forms), SHAPE)]

@@ -64,7 +64,7 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(wheel):
     }
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert {"tercet/py.typed", "tercet/devices/c/pool.c", "tercet/kernels/codegen/c/job.h"} <= expected
+    assert {"tercet/py.typed", "tercet/devices/backends/cpu/c/pool.c", "tercet/kernels/codegen/c/job.h"} <= expected
     assert held == expected
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import tercet
 from tercet import Matrix
-from tercet.devices.launch import LaunchPlan
+from tercet.devices.runtime.launch import LaunchPlan
 from tercet.kernels.update import rules
 from tests.backends import on
 

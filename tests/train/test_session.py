@@ -10,7 +10,7 @@ import pytest
 
 import tercet
 from tercet import nn
-from tercet.devices.recording import RecordingError
+from tercet.devices.runtime.recording import RecordingError
 from tercet.kernels.update.rules import _one_minus_power
 from tercet.optim import SGD
 from tercet.train import Checkpoint, CsvLog, EarlyStopping, LossPlot, ProgressBar, State

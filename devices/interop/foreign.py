@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels.dtypes import dtype_named
-from ..kernels.layout import Layout
+from ...kernels.dtypes import dtype_named
+from ...kernels.layout import Layout
+from ..backends.cpu import CpuDevice
+from ..protocol import Buffer, Device
+from ..registry import host_device, open_device, opened_devices
+from ..runtime.view import View
 from . import dlpack
-from .cpu import CpuDevice
-from .protocol import Buffer, Device
-from .registry import host_device, open_device, opened_devices
 from .strides import layout_of
-from .view import View
 
 
 def is_instance(array: object, module: str, name: str) -> bool:
@@ -67,7 +67,7 @@ def _adopt(array: Any, near: Device | None) -> View | None:
     if is_instance(array, "cupy", "ndarray"):
         candidates = [open_device("cuda", array.data.device_id)]
     elif is_instance(array, "pyopencl.array", "Array"):
-        from .opencl import owner_of
+        from ..backends.opencl import owner_of
 
         candidates = [owner_of(array)]
     else:
@@ -78,7 +78,7 @@ def _adopt(array: Any, near: Device | None) -> View | None:
     if hasattr(array, "__dlpack__"):
         return _adopt_dlpack(array, near)
     if hasattr(array, "__cuda_array_interface__"):
-        from .cuda import adopt_interface
+        from ..backends.cuda import adopt_interface
 
         return adopt_interface(array)
     try:

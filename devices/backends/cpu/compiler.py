@@ -16,9 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...protocol import DeviceError
+from ..cache import CacheEntry
 from . import processor
-from .cache import CacheEntry
-from .protocol import DeviceError
 
 _USUAL_NAMES = ("cc", "gcc", "clang")
 _TIMEOUT_SECONDS = 300

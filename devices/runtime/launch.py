@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
-from ..kernels.kernel import Kernel
-from ..kernels.layout import Layout
-from ..kernels.skeletons.base import Part, Skeleton
-from ..kernels.skeletons.map import Map, Operands
-from .protocol import Buffer, Command, Device
+from ...kernels.kernel import Kernel
+from ...kernels.layout import Layout
+from ...kernels.skeletons.base import Part, Skeleton
+from ...kernels.skeletons.map import Map, Operands
+from ..protocol import Buffer, Command, Device
 from .recording import current as _recording
 from .recording import submit
 from .view import View, no_float64

@@ -9,8 +9,8 @@ from importlib import metadata
 
 from cupy.cuda import nvrtc, runtime
 
-from .cache import CacheEntry
-from .protocol import compile_error
+from ...protocol import compile_error
+from ..cache import CacheEntry
 
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
 _LIBRARY = re.compile(r"libnvrtc(-builtins)?\.so[.\d]+|nvrtc(-builtins)?64[_\d]+\.dll")

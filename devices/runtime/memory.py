@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels.dtypes import FLOAT32, FLOAT64, Array
-from ..kernels.ir.evaluate import host_array
-from ..kernels.layout import Layout
-from ..kernels.skeletons import basic
+from ...kernels.dtypes import FLOAT32, FLOAT64, Array
+from ...kernels.ir.evaluate import host_array
+from ...kernels.layout import Layout
+from ...kernels.skeletons import basic
+from ..backends.host import HostDevice
+from ..protocol import Buffer, Device
 from . import recording
-from .host import HostDevice
 from .launch import launch
-from .protocol import Buffer, Device
 from .view import View, allocate
 
 _ARENA_ALIGNMENT = 64

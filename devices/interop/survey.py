@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .cpu import CpuDevice
+from ..backends.cpu import CpuDevice
+from ..registry import opened_devices
+from ..runtime.view import View
 from .foreign import is_instance, view_of
-from .registry import opened_devices
-from .view import View
 
 _WORDS_PER_ARRAY = 20
 #: From survey.c: the words before the addresses, and the flag for a changed layout.

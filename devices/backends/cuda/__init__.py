@@ -16,16 +16,16 @@ import cupy
 import numpy as np
 from cupy.cuda import driver, runtime
 
-from ..kernels.dtypes import FLOATS, Array, DType
-from ..kernels.kernel import ENTRY, GROUP_SIZE, Kernel, Launch
-from ..kernels.layout import Layout
-from . import cuda_advice, nvrtc
-from .cuda_turn import Turn, fork
-from .probe import is_exact
-from .protocol import Buffer, Command, Device, DeviceError, DeviceInfo, addresses_and_handles, out_of_memory
-from .registry import open_device, opened_devices
-from .strides import layout_of
-from .view import View
+from ....kernels.dtypes import FLOATS, Array, DType
+from ....kernels.kernel import ENTRY, GROUP_SIZE, Kernel, Launch
+from ....kernels.layout import Layout
+from ...interop.strides import layout_of
+from ...protocol import Buffer, Command, Device, DeviceError, DeviceInfo, addresses_and_handles, out_of_memory
+from ...registry import open_device, opened_devices
+from ...runtime.view import View
+from ..probe import is_exact
+from . import advice, nvrtc
+from .turn import Turn, fork
 
 _BLOCK = (GROUP_SIZE["gpu"],)
 
@@ -36,14 +36,14 @@ def devices() -> list[Callable[[], Device]]:
     try:
         count = runtime.getDeviceCount()
     except RuntimeError as error:
-        if cuda_advice.is_driver_too_old():
+        if advice.is_driver_too_old():
             return [_refuse_old_driver]
         raise DeviceError(f"CuPy finds no GPU ({error}); it needs an NVIDIA GPU and its driver") from None
     return [partial(_open, index) for index in range(count)]
 
 
 def _refuse_old_driver() -> Device:
-    raise cuda_advice.old_driver_error()
+    raise advice.old_driver_error()
 
 
 def _identify(index: int) -> tuple[str, int, int]:
@@ -57,11 +57,11 @@ def _open(index: int) -> Device:
         name, capability, _ = _identify(index)
     except RuntimeError as error:
         raise DeviceError(f"the driver cannot describe GPU {index} ({error})") from None
-    cuda_advice.check_compiler(name, capability)
+    advice.check_compiler(name, capability)
     try:
         return CudaDevice(index)
     except (RuntimeError, OSError, ImportError) as error:
-        raise cuda_advice.opening_error(error, capability) from None
+        raise advice.opening_error(error, capability) from None
 
 
 class _KernelCall:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels.dtypes import FLOAT64, FLOATS, arithmetic
+from ...kernels.dtypes import FLOAT64, FLOATS, arithmetic
 from .view import View, no_float64
 
 

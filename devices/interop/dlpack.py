@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..kernels.dtypes import BOOL, bfloat16
-from ..kernels.layout import Layout, dense_strides
+from ...kernels.dtypes import BOOL, bfloat16
+from ...kernels.layout import Layout, dense_strides
 
 CPU, CUDA, CUDA_HOST, OPENCL, CUDA_MANAGED = 1, 2, 3, 4, 13
 _BFLOAT, _BOOL = 4, 6

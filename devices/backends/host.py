@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels.dtypes import Array
-from ..kernels.ir.evaluate import host_array
-from ..kernels.kernel import Kernel, Launch
-from ..kernels.layout import Layout
-from .protocol import Buffer, Command, Device, DeviceInfo, out_of_memory
+from ...kernels.dtypes import Array
+from ...kernels.ir.evaluate import host_array
+from ...kernels.kernel import Kernel, Launch
+from ...kernels.layout import Layout
+from ..protocol import Buffer, Command, Device, DeviceInfo, out_of_memory
 
 # Large blocks start on a page. NumPy's start 16 bytes into one, and a stream a little ahead of another modulo 4,096
 # makes x86 processors mistake loads for dependent on stores.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..kernels.dtypes import DType
-from ..kernels.layout import Layout
+from ...kernels.dtypes import DType
+from ...kernels.layout import Layout
 
 
 def layout_of(dtype: DType, shape: Sequence[int], byte_strides: Sequence[int] | None, address: int) -> Layout:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 
-from .protocol import DeviceError
+from ..protocol import DeviceError
 
 
 class ForkGuard:

@@ -8,8 +8,8 @@ from importlib import metadata
 
 from cupy.cuda import runtime
 
+from ...protocol import DeviceError
 from . import nvrtc
-from .protocol import DeviceError
 
 #: The lowest compute capability that each release of CUDA builds for.
 _OLDEST_GPU = {12: 50, 13: 75}

@@ -11,8 +11,8 @@ from typing import Any
 import cupy
 from cupy.cuda import driver, runtime
 
-from .forks import ForkGuard
-from .protocol import DeviceError
+from ...protocol import DeviceError
+from ..forks import ForkGuard
 
 #: Stream handles up to this one are CUDA's default streams. This one names another stream in each thread.
 _PER_THREAD = 2

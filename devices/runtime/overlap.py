@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ..kernels.dtypes import Array
+from ...kernels.dtypes import Array
 from .view import View
 
 _PAIRWISE_LIMIT = 16

@@ -6,15 +6,15 @@ from functools import cache
 
 import numpy as np
 
-from ..kernels.dtypes import FLOAT32
-from ..kernels.ir.graph import fma, sqrt
-from ..kernels.ir.trace import Trace
-from ..kernels.layout import Layout
-from ..kernels.skeletons.map import Map
-from .launch import launch
-from .memory import download, from_host
-from .protocol import LISTING, Device, DeviceError
-from .view import allocate
+from ...kernels.dtypes import FLOAT32
+from ...kernels.ir.graph import fma, sqrt
+from ...kernels.ir.trace import Trace
+from ...kernels.layout import Layout
+from ...kernels.skeletons.map import Map
+from ..protocol import LISTING, Device, DeviceError
+from ..runtime.launch import launch
+from ..runtime.memory import download, from_host
+from ..runtime.view import allocate
 
 _SAMPLES = 1024
 _RESULTS = 6

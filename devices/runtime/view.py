@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..kernels.layout import Layout
-from .protocol import Buffer, Device, out_of_memory
+from ...kernels.layout import Layout
+from ..protocol import Buffer, Device, out_of_memory
 
 _new = tuple.__new__
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from .protocol import Command, Device
+from ..protocol import Command, Device
 
 Result = TypeVar("Result")
 

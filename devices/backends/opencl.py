@@ -25,13 +25,13 @@ import pyopencl as cl
 import pyopencl.array
 import pyopencl.tools
 
-from ..kernels.dtypes import Array
-from ..kernels.kernel import BUFFER_SHIFT, ENTRY, GROUP_SIZE, MAX_ARRAYS, Kernel, Launch, Schedule
-from ..kernels.layout import Layout
+from ...kernels.dtypes import Array
+from ...kernels.kernel import BUFFER_SHIFT, ENTRY, GROUP_SIZE, MAX_ARRAYS, Kernel, Launch, Schedule
+from ...kernels.layout import Layout
+from ..interop.strides import layout_of
+from ..protocol import Buffer, Command, Device, DeviceError, DeviceInfo, compile_error, out_of_memory
 from .forks import ForkGuard
 from .probe import is_exact
-from .protocol import Buffer, Command, Device, DeviceError, DeviceInfo, compile_error, out_of_memory
-from .strides import layout_of
 
 _POOL_BYTES = 1 << 28
 _LLVMPIPE_DEPTH = 4096

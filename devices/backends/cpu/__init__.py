@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ..kernels.kernel import ENTRY, Kernel, Launch
+from ....kernels.kernel import ENTRY, Kernel, Launch
+from ...protocol import Buffer, Command, DeviceError, DeviceInfo, addresses_and_handles, compile_error
+from ..host import HostDevice
+from ..probe import is_exact
 from . import processor
 from .compiler import c_source, first_working
-from .host import HostDevice
-from .probe import is_exact
-from .protocol import Buffer, Command, DeviceError, DeviceInfo, addresses_and_handles, compile_error
 
 MAX_THREADS = 256
 _pack_command = struct.Struct("PPqq").pack

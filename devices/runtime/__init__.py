@@ -1,0 +1,1 @@
+"""Views of device memory, and launching kernels on them."""
