@@ -23,8 +23,8 @@ from .matrix.functions import (
     tanh,
     where,
 )
-from .matrix.fused import kernel
 from .matrix.matrix import Matrix, Parameter, asmatrix, matmul
+from .matrix.user_kernel import kernel
 from .train.session import TrainingSession
 
 __version__ = "0.1.0"

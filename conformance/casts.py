@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 
 from ..kernels.dtypes import Array, dtype_named
-from ..matrix.fused import kernel
 from ..matrix.matrix import Matrix
+from ..matrix.user_kernel import kernel
 from .case import Case
 from .floats import rounded, widened
 from .samples import DTYPES, FLOATS, INTEGERS, LONG, any_bits, edges, tamed

@@ -9,8 +9,8 @@ import numpy as np
 
 from ..kernels.dtypes import Array, dtype_named
 from ..matrix import functions
-from ..matrix.fused import FusedKernel, kernel
 from ..matrix.matrix import Matrix
+from ..matrix.user_kernel import FusedKernel, kernel
 from .case import Case
 from .floats import FORMATS, rounded, widened
 from .operations import FAMILIES, ROUNDED, Operation

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..matrix.functions import where
-from ..matrix.fused import FusedKernel, kernel
+from ..matrix.user_kernel import FusedKernel, kernel
 from .case import Case
 from .floats import widened
 from .reductions import SUM

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from ..kernels.dtypes import FLOAT64, Array, DType
-from ..matrix.values import convert_on_host
+from ..matrix.ops.values import convert_on_host
 from . import files, layouts, plain
 from .contents import GOCUNETS, OPTIMIZER, SESSION, Contents
 from .refusal import Refusal, joined, shown

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from ..kernels.dtypes import FLOAT32, Array, DType
-from ..matrix.values import convert_on_host
+from ..matrix.ops.values import convert_on_host
 from . import layouts
 from .contents import OPTIMIZER, Contents
 from .refusal import Refusal, listed, shown

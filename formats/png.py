@@ -14,7 +14,7 @@ from ..devices.registry import open_device
 from ..devices.runtime.checks import check_count
 from ..devices.runtime.memory import download
 from ..kernels.dtypes import FLOAT64, UINT8, Array
-from ..matrix.values import check_real
+from ..matrix.ops.values import check_real
 
 _BACKGROUND, _NOT_FINITE = (32, 48, 96), (255, 0, 255)
 _MOST_PIXELS = 1 << 27

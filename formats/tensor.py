@@ -15,8 +15,8 @@ from ..devices.runtime.memory import download, upload
 from ..devices.runtime.view import View
 from ..kernels.dtypes import RAW, Array, DType
 from ..kernels.layout import Layout, Shape
-from ..matrix.indexing import sliced
-from ..matrix.values import MAX_AXES
+from ..matrix.ops.indexing import sliced
+from ..matrix.ops.values import MAX_AXES
 from .refusal import Refusal, joined, listed, shown
 
 #: The most elements in a piece: few enough to stay in the cache between a copy and a checksum.

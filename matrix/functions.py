@@ -9,10 +9,10 @@ from typing import Any
 from ..devices.runtime.checks import check_count
 from ..devices.runtime.view import View
 from ..kernels.ir.graph import TraceError, Value, is_tracing
-from . import arithmetic, indexing, reductions
-from .arithmetic import Builtin
 from .matrix import Axis, Matrix, apply, asmatrix, wrap
-from .operands import gather_operands
+from .ops import arithmetic, indexing, reductions
+from .ops.arithmetic import Builtin
+from .ops.operands import gather_operands
 
 
 def _either(operation: Builtin, items: Sequence[Any], out: Any) -> Any:

@@ -16,12 +16,13 @@ from ..devices.runtime.memory import as_host_array, dense_copy, download, fill, 
 from ..devices.runtime.view import View, allocate
 from ..kernels.dtypes import FLOATS, INTEGERS, SUPPORTED, Array, DType, as_dtype
 from ..kernels.layout import Layout, Shape
-from . import arithmetic, exchange, indexing, products, reductions, sampling, transfer
-from .display import describe
-from .elementwise import Operation
-from .operands import NUMBERS, check_dtype, gather_operands
-from .reductions import Stats, as_axes
-from .values import as_shape, bits_of_number, host_values
+from .io import exchange, transfer
+from .io.display import describe
+from .ops import arithmetic, indexing, products, reductions, sampling
+from .ops.elementwise import Operation
+from .ops.operands import NUMBERS, check_dtype, gather_operands
+from .ops.reductions import Stats, as_axes
+from .ops.values import as_shape, bits_of_number, host_values
 
 Self = TypeVar("Self", bound="Matrix")
 Axis = int | Sequence[int] | None

@@ -6,7 +6,7 @@ from ..devices.protocol import Device
 from ..devices.runtime.checks import check_count, check_flag
 from ..kernels.dtypes import arithmetic
 from ..matrix.matrix import Matrix, wrap
-from ..matrix.products import tensordot
+from ..matrix.ops.products import tensordot
 from .arrays import (
     as_gradient,
     as_input,

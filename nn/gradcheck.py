@@ -12,8 +12,8 @@ from ..devices.protocol import DeviceInfo
 from ..devices.registry import host_device
 from ..devices.runtime.checks import check_count, check_number
 from ..kernels.dtypes import FLOAT64, FLOATS
-from ..matrix.fused import FusedKernel
 from ..matrix.matrix import Matrix
+from ..matrix.user_kernel import FusedKernel
 from .layer import Layer, reseed
 from .losses import Loss
 

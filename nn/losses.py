@@ -9,10 +9,10 @@ from ..devices.interop.foreign import view_of
 from ..devices.runtime import recording
 from ..devices.runtime.checks import check_number, check_same_device, check_shape
 from ..kernels.dtypes import INTEGERS, arithmetic, as_dtype
-from ..matrix import indexing
 from ..matrix.functions import clip, exp, log, maximum, where
-from ..matrix.fused import FusedKernel, kernel
 from ..matrix.matrix import Matrix, wrap
+from ..matrix.ops import indexing
+from ..matrix.user_kernel import FusedKernel, kernel
 from .activations import LogSoftmax
 from .arrays import as_input, empty_like, saved, wide
 from .options import HasOptions

@@ -8,8 +8,8 @@ from ..devices.protocol import Device
 from ..devices.runtime.checks import check_count, check_number
 from ..kernels.dtypes import arithmetic
 from ..matrix.functions import sqrt
-from ..matrix.fused import kernel
 from ..matrix.matrix import Matrix
+from ..matrix.user_kernel import kernel
 from .arrays import (
     as_gradient,
     as_input,

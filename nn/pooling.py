@@ -15,8 +15,8 @@ from ..kernels.math.functions import maximum
 from ..kernels.skeletons import folds
 from ..kernels.skeletons.map import Map
 from ..kernels.skeletons.reduce import POSITION, Reduction, Totals
-from ..matrix import reductions
 from ..matrix.matrix import Matrix, wrap
+from ..matrix.ops import reductions
 from .arrays import as_gradient, channels_last, check_layout, from_channels_last, saved
 from .layer import Layer
 from .windows import Pair, Windows, as_pair

@@ -12,7 +12,7 @@ from ..devices.runtime.signals import AT_ONCE, NEVER, Interrupts
 from ..kernels.layout import Shape
 from ..matrix.functions import concatenate
 from ..matrix.matrix import Matrix, wrap
-from ..matrix.values import host_values
+from ..matrix.ops.values import host_values
 from .batches import Pixels
 
 _END: Any = object()

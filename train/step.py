@@ -13,9 +13,9 @@ from ..devices.protocol import Command, Device
 from ..devices.runtime import recording
 from ..devices.runtime.memory import as_host_array
 from ..kernels.dtypes import FLOATS, INT64, UINT8, UINT64, Array, DType, as_dtype
-from ..matrix.fused import kernel
 from ..matrix.matrix import Matrix, Parameter, wrap
-from ..matrix.values import host_values
+from ..matrix.ops.values import host_values
+from ..matrix.user_kernel import kernel
 from ..nn.layer import Layer, reseed
 from ..nn.losses import Loss, NLLLoss
 from ..nn.options import current_options, edition

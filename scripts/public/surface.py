@@ -47,7 +47,11 @@ _MEANINGS = {
 }
 #: Classes that calls return. Their members are public, and their names cannot be imported.
 _RETURNED = {
-    "tercet": ("tercet.devices.adam.AdamKernel", "tercet.matrix.fused.FusedKernel", "tercet.matrix.reductions.Stats"),
+    "tercet": (
+        "tercet.devices.adam.AdamKernel",
+        "tercet.matrix.user_kernel.FusedKernel",
+        "tercet.matrix.ops.reductions.Stats",
+    ),
     "tercet.optim": ("tercet.optim.options.Group",),
 }
 #: Classes whose instances only Tercet makes, so that their constructors are internal.

@@ -15,7 +15,7 @@ import tercet
 from tercet.conformance import runs
 from tercet.devices import registry
 from tercet.devices.backends.cpu import CpuDevice
-from tercet.matrix import products
+from tercet.matrix.ops import products
 from tests.backends import missing, need, open_backend, slowly
 from tests.cli.training import DATA, bits
 from tests.processes import run_python

@@ -10,7 +10,7 @@ from tercet import conformance
 from tercet.conformance import setups
 from tercet.conformance.operations import FAMILIES
 from tercet.conformance.samples import DTYPES
-from tercet.matrix.arithmetic import UFUNCS
+from tercet.matrix.ops.arithmetic import UFUNCS
 from tercet.optim import Optimizer, algorithms
 from tests.backends import OPENERS, open_backend
 from tests.processes import run_python

@@ -12,7 +12,7 @@ import pytest
 from tercet import DeviceError, Matrix
 from tercet.devices.runtime import recording
 from tercet.kernels.layout import Layout
-from tercet.matrix import products
+from tercet.matrix.ops import products
 from tests import emulation
 from tests.backends import emulated_gpu
 from tests.emulation import driver

@@ -8,7 +8,7 @@ import pytest
 
 import tercet
 from tercet import Matrix, Parameter, nn
-from tercet.matrix import products
+from tercet.matrix.ops import products
 from tercet.nn.description import MAX_DEPTH, build_layer, build_loss, describe
 from tests.arrays import assert_close, assert_same_bits, normal
 from tests.backends import on
@@ -121,7 +121,7 @@ def test_a_host_array_goes_to_the_device_of_the_weights():
 @on("cuda")
 def test_reproducible_weights_rule_out_a_vendors_product_for_their_gradient(device, monkeypatch):
     asked = []
-    monkeypatch.setattr("tercet.matrix.products._VENDOR_PRODUCTS", 0)
+    monkeypatch.setattr("tercet.matrix.ops.products._VENDOR_PRODUCTS", 0)
     monkeypatch.setattr(type(device), "gemm", lambda *operands: asked.append(operands))
     for is_reproducible, rows in ((True, 41), (False, 43)):
         layer = nn.Linear(19, 7, device=tercet.get_device(device, reproducible=is_reproducible))

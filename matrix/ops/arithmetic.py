@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from ..devices.runtime.view import View
-from ..kernels.dtypes import BOOL, FLOAT16, FLOAT64, FLOATS, INT8, INT64, DType, arithmetic, promote
-from ..kernels.ir import graph
-from ..kernels.ir.convert import convert
-from ..kernels.ir.graph import Value
-from ..kernels.ir.trace import Trace
-from ..kernels.math import functions
-from ..kernels.skeletons.map import Map
+from ...devices.runtime.view import View
+from ...kernels.dtypes import BOOL, FLOAT16, FLOAT64, FLOATS, INT8, INT64, DType, arithmetic, promote
+from ...kernels.ir import graph
+from ...kernels.ir.convert import convert
+from ...kernels.ir.graph import Value
+from ...kernels.ir.trace import Trace
+from ...kernels.math import functions
+from ...kernels.skeletons.map import Map
 from .elementwise import Definition, Operation
 from .operands import Kind, common_dtype
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..devices.interop import dlpack
-from ..devices.runtime.memory import as_host_array, dense_copy, download
-from ..devices.runtime.view import View
-from ..kernels.dtypes import UINT16, is_bfloat16
+from ...devices.interop import dlpack
+from ...devices.runtime.memory import as_host_array, dense_copy, download
+from ...devices.runtime.view import View
+from ...kernels.dtypes import UINT16, is_bfloat16
 
 
 def _cuda_index(view: View) -> int | None:

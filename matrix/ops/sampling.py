@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.runtime import recording
-from ..devices.runtime.checks import check_count, check_number
-from ..devices.runtime.launch import launch
-from ..devices.runtime.view import View
-from ..kernels.dtypes import FLOAT64, HALVES, INT64, DType, arithmetic
-from ..kernels.ir.convert import to_half, widen
-from ..kernels.ir.graph import Value, where
-from ..kernels.ir.trace import Trace
-from ..kernels.math import random
-from ..kernels.skeletons.map import Map
+from ...devices.runtime import recording
+from ...devices.runtime.checks import check_count, check_number
+from ...devices.runtime.launch import launch
+from ...devices.runtime.view import View
+from ...kernels.dtypes import FLOAT64, HALVES, INT64, DType, arithmetic
+from ...kernels.ir.convert import to_half, widen
+from ...kernels.ir.graph import Value, where
+from ...kernels.ir.trace import Trace
+from ...kernels.math import random
+from ...kernels.skeletons.map import Map
 from .operands import as_scalar
 
 

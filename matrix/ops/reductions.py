@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 from numpy.exceptions import AxisError
 
-from ..devices.runtime.launch import launch
-from ..devices.runtime.memory import allocate_arena, download
-from ..devices.runtime.view import View, allocate
-from ..kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, arithmetic
-from ..kernels.ir.convert import convert
-from ..kernels.ir.graph import Value, cast
-from ..kernels.ir.trace import Trace
-from ..kernels.layout import Layout, Shape
-from ..kernels.math import functions
-from ..kernels.skeletons import folds
-from ..kernels.skeletons.map import Map
-from ..kernels.skeletons.reduce import POSITION, Reduction, Totals, count_chunks
+from ...devices.runtime.launch import launch
+from ...devices.runtime.memory import allocate_arena, download
+from ...devices.runtime.view import View, allocate
+from ...kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, arithmetic
+from ...kernels.ir.convert import convert
+from ...kernels.ir.graph import Value, cast
+from ...kernels.ir.trace import Trace
+from ...kernels.layout import Layout, Shape
+from ...kernels.math import functions
+from ...kernels.skeletons import folds
+from ...kernels.skeletons.map import Map
+from ...kernels.skeletons.reduce import POSITION, Reduction, Totals, count_chunks
 from .operands import check_dtype
 from .values import is_whole
 

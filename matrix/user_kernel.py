@@ -19,10 +19,10 @@ from ..kernels.ir.trace import Trace
 from ..kernels.kernel import Kernel
 from ..kernels.skeletons.map import Map
 from ..kernels.skeletons.reduce import Reduction
-from . import reductions
-from .elementwise import Definition, Operation
 from .matrix import wrap
-from .operands import Kind, as_scalar, broadcast_shapes, gather_operands, result_device
+from .ops import reductions
+from .ops.elementwise import Definition, Operation
+from .ops.operands import Kind, as_scalar, broadcast_shapes, gather_operands, result_device
 
 _REDUCTIONS = ("sum", "mean", "min", "max")
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.interop.foreign import is_device_array, is_instance, mark_written, view_of
-from ..devices.protocol import Device
-from ..devices.runtime.checks import check_writeable
-from ..devices.runtime.memory import copy, dense_copy, download, from_host, upload
-from ..devices.runtime.overlap import same_elements
-from ..devices.runtime.view import View
-from ..kernels.dtypes import BOOL, Array, DType, as_dtype
-from . import indexing
-from .operands import check_dtype, safe_from
-from .values import check_real, convert_on_host, host_values
+from ...devices.interop.foreign import is_device_array, is_instance, mark_written, view_of
+from ...devices.protocol import Device
+from ...devices.runtime.checks import check_writeable
+from ...devices.runtime.memory import copy, dense_copy, download, from_host, upload
+from ...devices.runtime.overlap import same_elements
+from ...devices.runtime.view import View
+from ...kernels.dtypes import BOOL, Array, DType, as_dtype
+from ..ops import indexing
+from ..ops.operands import check_dtype, safe_from
+from ..ops.values import check_real, convert_on_host, host_values
 
 _PIECE = 1 << 24
 

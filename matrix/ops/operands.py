@@ -9,15 +9,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..devices.interop.foreign import is_instance, mark_written, view_of
-from ..devices.protocol import Device
-from ..devices.registry import is_reproducible_twin
-from ..devices.runtime.checks import check_same_device, check_writeable
-from ..devices.runtime.memory import dense_copy
-from ..devices.runtime.overlap import overlaps, same_elements
-from ..devices.runtime.view import View, no_float64
-from ..kernels.dtypes import BOOL, FLOAT64, FLOATS, HALVES, INT64, DType, as_dtype, is_bfloat16, promote
-from ..kernels.layout import Shape
+from ...devices.interop.foreign import is_instance, mark_written, view_of
+from ...devices.protocol import Device
+from ...devices.registry import is_reproducible_twin
+from ...devices.runtime.checks import check_same_device, check_writeable
+from ...devices.runtime.memory import dense_copy
+from ...devices.runtime.overlap import overlaps, same_elements
+from ...devices.runtime.view import View, no_float64
+from ...kernels.dtypes import BOOL, FLOAT64, FLOATS, HALVES, INT64, DType, as_dtype, is_bfloat16, promote
+from ...kernels.layout import Shape
 from .values import convert_on_host
 
 #: An array's dtype, or the type of a number.

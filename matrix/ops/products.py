@@ -6,18 +6,18 @@ import math
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from ..devices.protocol import Device
-from ..devices.runtime import recording
-from ..devices.runtime.checks import check_same_device
-from ..devices.runtime.launch import LaunchPlan, prepare
-from ..devices.runtime.memory import copy
-from ..devices.runtime.overlap import overlaps
-from ..devices.runtime.view import View, allocate
-from ..kernels.dtypes import DType, promote
-from ..kernels.ir.graph import Value
-from ..kernels.ir.trace import Trace
-from ..kernels.layout import Layout, Shape
-from ..kernels.skeletons.contract import Contract, split_depth
+from ...devices.protocol import Device
+from ...devices.runtime import recording
+from ...devices.runtime.checks import check_same_device
+from ...devices.runtime.launch import LaunchPlan, prepare
+from ...devices.runtime.memory import copy
+from ...devices.runtime.overlap import overlaps
+from ...devices.runtime.view import View, allocate
+from ...kernels.dtypes import DType, promote
+from ...kernels.ir.graph import Value
+from ...kernels.ir.trace import Trace
+from ...kernels.layout import Layout, Shape
+from ...kernels.skeletons.contract import Contract, split_depth
 from . import arithmetic, reductions
 from .operands import broadcast_shapes, check_dtype, check_out, result_device
 

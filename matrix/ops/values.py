@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.interop.foreign import is_instance
-from ..devices.registry import open_device
-from ..devices.runtime import recording
-from ..devices.runtime.memory import dense_copy, download, from_host
-from ..kernels.dtypes import FLOAT64, SUPPORTED, Array, DType, is_bfloat16
-from ..kernels.layout import Shape
+from ...devices.interop.foreign import is_instance
+from ...devices.registry import open_device
+from ...devices.runtime import recording
+from ...devices.runtime.memory import dense_copy, download, from_host
+from ...kernels.dtypes import FLOAT64, SUPPORTED, Array, DType, is_bfloat16
+from ...kernels.layout import Shape
 
 MAX_AXES = 32
 

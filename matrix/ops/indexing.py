@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.interop.foreign import view_of
-from ..devices.runtime.checks import check_same_device
-from ..devices.runtime.launch import launch
-from ..devices.runtime.memory import copy, dense_copy, from_host
-from ..devices.runtime.view import View, allocate
-from ..kernels.dtypes import INT64, INTEGERS, RAW, DType, promote
-from ..kernels.ir.graph import cast
-from ..kernels.ir.trace import Trace
-from ..kernels.layout import Layout, Shape
-from ..kernels.skeletons import basic
-from ..kernels.skeletons.map import Map
+from ...devices.interop.foreign import view_of
+from ...devices.runtime.checks import check_same_device
+from ...devices.runtime.launch import launch
+from ...devices.runtime.memory import copy, dense_copy, from_host
+from ...devices.runtime.view import View, allocate
+from ...kernels.dtypes import INT64, INTEGERS, RAW, DType, promote
+from ...kernels.ir.graph import cast
+from ...kernels.ir.trace import Trace
+from ...kernels.layout import Layout, Shape
+from ...kernels.skeletons import basic
+from ...kernels.skeletons.map import Map
 from . import reductions
 from .operands import check_dtype, result_device
 from .values import MAX_AXES, as_shape, is_whole

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from operator import is_
 from typing import Any, NamedTuple
 
-from ..devices.protocol import Device, out_of_memory
-from ..devices.runtime.launch import LaunchPlan, prepare
-from ..devices.runtime.overlap import find_overlap
-from ..devices.runtime.view import View
-from ..kernels.dtypes import FLOAT32, FLOAT64, DType
-from ..kernels.layout import Layout
-from ..kernels.skeletons.map import Map
+from ...devices.protocol import Device, out_of_memory
+from ...devices.runtime.launch import LaunchPlan, prepare
+from ...devices.runtime.overlap import find_overlap
+from ...devices.runtime.view import View
+from ...kernels.dtypes import FLOAT32, FLOAT64, DType
+from ...kernels.layout import Layout
+from ...kernels.skeletons.map import Map
 from .operands import Kind, as_scalar, broadcast_shapes, check_dtype, check_out, result_device, safe_from
 
 _REMEMBERED = 4096

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..devices.runtime.memory import download
-from ..devices.runtime.view import View
-from ..kernels.dtypes import FLOAT32, is_bfloat16
-from ..kernels.layout import Layout
+from ...devices.runtime.memory import download
+from ...devices.runtime.view import View
+from ...kernels.dtypes import FLOAT32, is_bfloat16
+from ...kernels.layout import Layout
 
 
 def describe(kind: str, view: View) -> str:

@@ -1,0 +1,1 @@
+"""Copying, sharing and printing a Matrix."""

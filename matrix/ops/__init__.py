@@ -1,0 +1,1 @@
+"""The operations of a Matrix, on views."""
