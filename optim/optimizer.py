@@ -10,13 +10,13 @@ from typing import Any, ClassVar
 from ..devices.runtime.checks import check_count, check_flag, check_number
 from ..kernels.update.rules import Rule
 from . import state
-from .coefficients import Conditions
-from .guard import Limits
 from .options import COMMON, Group, merged
 from .result import StepResult
 from .schedules import Schedule, check_schedule
-from .stepper import Stepper
-from .tracked import Tracked, is_array, mismatched_names, named
+from .step.coefficients import Conditions
+from .step.guard import Limits
+from .step.stepper import Stepper
+from .step.tracked import Tracked, is_array, mismatched_names, named
 
 _DEFAULT: Any = object()
 _ARGUMENTS = ("params", "seed", "shard_state")
@@ -38,8 +38,8 @@ def _stepper_for(rule: type[Rule], communicator: Any, shard_state: bool) -> Step
     check_parallel(communicator, shard_state)
     if communicator is None:
         return Stepper(rule)
-    from .parallel import ParallelStepper
-    from .shards import ShardedStepper
+    from .distributed.parallel import ParallelStepper
+    from .distributed.shards import ShardedStepper
 
     return (ShardedStepper if shard_state else ParallelStepper)(rule, communicator._ranks)
 

@@ -15,10 +15,10 @@ from ..devices.runtime.signals import Interrupts
 from ..kernels.layout import Layout
 from ..kernels.update.fused import coefficient_row, state_names
 from . import schedules
-from .coefficients import Conditions
-from .guard import Limits
 from .options import Group, merged
-from .tracked import SCALES, Tracked, allocate_state, is_array, listing, mismatched_names
+from .step.coefficients import Conditions
+from .step.guard import Limits
+from .step.tracked import SCALES, Tracked, allocate_state, is_array, listing, mismatched_names
 
 if TYPE_CHECKING:
     from .optimizer import Optimizer

@@ -16,9 +16,9 @@ from ..kernels.layout import Shape
 from ..matrix.matrix import Matrix
 from ..nn.layer import Layer
 from ..nn.losses import Loss
+from ..optim.distributed.shards import ShardedStepper
 from ..optim.optimizer import Optimizer, check_parallel
 from ..optim.result import StepResult
-from ..optim.shards import ShardedStepper
 from . import sizes
 from .endings import TRAINING_THREAD
 from .feed import Feed, items_of

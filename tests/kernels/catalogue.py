@@ -15,8 +15,8 @@ import numpy as np
 import tercet
 from tercet import Matrix, nn
 from tercet.optim import SGD, Adagrad, Adam, Lion, RMSprop
-from tercet.optim.binding import NO_BUFFER
-from tercet.optim.packing import Located, Packer, Run, run_of
+from tercet.optim.distributed.packing import Located, Packer, Run, run_of
+from tercet.optim.step.binding import NO_BUFFER
 
 #: Three groups, the last with a partial pass that ends in the middle of a work-item's four lanes.
 SIZE = 2 * 4096 + 1024 + 7

@@ -5,7 +5,9 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from tercet.optim import SGD, Adam, AdamW, parallel, stepper
+from tercet.optim import SGD, Adam, AdamW
+from tercet.optim.distributed import parallel
+from tercet.optim.step import stepper
 from tercet.train import Communicator, RankError
 from tests.mpi.tensors import Twins, coarse, fine
 

@@ -8,7 +8,8 @@ import numpy as np
 
 import tercet
 from tercet import Matrix, optim
-from tercet.optim import SGD, Adam, LossScaler, parallel, schedules, shards
+from tercet.optim import SGD, Adam, LossScaler, schedules
+from tercet.optim.distributed import parallel, shards
 from tercet.train import transfers
 from tests.arrays import assert_close, assert_same_bits, normal, window
 from tests.mpi.tensors import SHAPES, Twins, coarse, fine, got, mean, narrowed, on_device, put, samples_of

@@ -13,8 +13,8 @@ from tercet import nn
 from tercet.devices.backends.cpu.processor import allowed_cores, cpu_quota, usable_cores
 from tercet.kernels.ir.trace import BLOCK
 from tercet.optim import Adam
-from tercet.optim.packing import ALIGNMENT
-from tercet.optim.shards import Stretches
+from tercet.optim.distributed.packing import ALIGNMENT
+from tercet.optim.distributed.shards import Stretches
 from tercet.train import Communicator
 from tercet.train.mpi import cores_of, launched_ranks
 from tests.arrays import normal

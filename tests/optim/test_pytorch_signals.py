@@ -101,7 +101,7 @@ def test_a_first_step_that_fails_after_the_update_keeps_its_state(monkeypatch):
 
     opt, reference = pytorch.AdamW(weights()), pytorch.AdamW(weights())
     run([reference], [0])
-    monkeypatch.setattr("tercet.optim.torch_link.mark_written", fail_once)
+    monkeypatch.setattr("tercet.optim.pytorch.link.mark_written", fail_once)
     with pytest.raises(MemoryError):
         run([opt], [0])
     assert snapshot(opt) == snapshot(reference)

@@ -11,7 +11,7 @@ import tercet
 from tercet import Matrix
 from tercet.devices.runtime.memory import from_host
 from tercet.optim import Adam
-from tercet.optim.plan import Plan
+from tercet.optim.step.plan import Plan
 from tests.arrays import assert_same_bits, gradients, normal, train
 from tests.backends import need, on
 

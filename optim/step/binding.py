@@ -5,9 +5,9 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 
-from ..devices.protocol import Buffer, Command, Device, Pointers
-from ..devices.runtime.launch import LaunchPlan
-from ..kernels.skeletons.base import Part
+from ...devices.protocol import Buffer, Command, Device, Pointers
+from ...devices.runtime.launch import LaunchPlan
+from ...kernels.skeletons.base import Part
 
 #: Holds the place of a gradient.
 NO_BUFFER = Buffer(None, 0)

@@ -14,17 +14,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..devices.protocol import Buffer, Command, DeviceInfo
-from ..devices.registry import host_device
-from ..devices.runtime.launch import LaunchPlan
-from ..devices.runtime.memory import allocate_arena, dense_copy, download, upload
-from ..devices.runtime.view import View, allocate
-from ..kernels.dtypes import FLOAT32, FLOAT64, UINT8, DType, arithmetic
-from ..kernels.layout import Layout
-from ..kernels.skeletons.reduce import Rows, count_chunks
-from ..kernels.update import norm
+from ...devices.protocol import Buffer, Command, DeviceInfo
+from ...devices.registry import host_device
+from ...devices.runtime.launch import LaunchPlan
+from ...devices.runtime.memory import allocate_arena, dense_copy, download, upload
+from ...devices.runtime.view import View, allocate
+from ...kernels.dtypes import FLOAT32, FLOAT64, UINT8, DType, arithmetic
+from ...kernels.layout import Layout
+from ...kernels.skeletons.reduce import Rows, count_chunks
+from ...kernels.update import norm
+from ..result import StepResult
 from .binding import NO_BUFFER, GradientLaunch
-from .result import StepResult
 from .tracked import Tracked
 
 _VERDICT = Layout.dense(UINT8, (norm.VERDICT_BYTES,))

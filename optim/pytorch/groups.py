@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.runtime.checks import check_count, check_flag, check_number
-from ..kernels.update.fused import coefficient_row, state_names
-from .coefficients import Conditions
-from .guard import Limits
-from .optimizer import Optimizer
-from .options import COMMON, Group, merged
+from ...devices.runtime.checks import check_count, check_flag, check_number
+from ...kernels.update.fused import coefficient_row, state_names
+from ..optimizer import Optimizer
+from ..options import COMMON, Group, merged
+from ..step.coefficients import Conditions
+from ..step.guard import Limits
 
 #: Options of the whole optimizer. Every group holds them, because a state dict has no other place for them.
 SHARED = ("max_grad_norm", "skip_nonfinite", "seed")

@@ -7,23 +7,23 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from operator import is_
 from typing import Any
 
-from ..devices.backends.cpu import NativeCommands
-from ..devices.protocol import Command, Device
-from ..devices.runtime.memory import writer
-from ..devices.runtime.overlap import address_space
-from ..devices.runtime.signals import Interrupts
-from ..devices.runtime.view import View
-from ..kernels.dtypes import DType, arithmetic
-from ..kernels.ir.trace import Packer
-from ..kernels.math.random import name_key
-from ..kernels.skeletons.map import Operands
-from ..kernels.update.fused import Update, row_packer, state_names, update_map
-from ..kernels.update.rules import Rule
+from ...devices.backends.cpu import NativeCommands
+from ...devices.protocol import Command, Device
+from ...devices.runtime.memory import writer
+from ...devices.runtime.overlap import address_space
+from ...devices.runtime.signals import Interrupts
+from ...devices.runtime.view import View
+from ...kernels.dtypes import DType, arithmetic
+from ...kernels.ir.trace import Packer
+from ...kernels.math.random import name_key
+from ...kernels.skeletons.map import Operands
+from ...kernels.update.fused import Update, row_packer, state_names, update_map
+from ...kernels.update.rules import Rule
+from ..result import StepResult
 from .aliasing import ParameterMemory
 from .binding import NO_BUFFER, GradientLaunch
 from .coefficients import Cohort, Conditions
 from .guard import Guard
-from .result import StepResult
 from .tracked import SCALES, Tracked, as_reals
 
 _UNMEASURED = StepResult()

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..kernels.math.random import step_key
-from ..kernels.update.fused import Signature, coefficient_row
-from ..kernels.update.rules import Rule
+from ...kernels.math.random import step_key
+from ...kernels.update.fused import Signature, coefficient_row
+from ...kernels.update.rules import Rule
+from ..options import Group
 from .guard import Limits
-from .options import Group
 
 
 class Conditions(NamedTuple):

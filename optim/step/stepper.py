@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.interop.foreign import is_instance, mark_written, pytorch_threads
-from ..devices.interop.survey import Survey, Surveyor
-from ..devices.protocol import Command
-from ..devices.runtime import recording
-from ..devices.runtime.memory import download
-from ..devices.runtime.signals import Interrupts
-from ..kernels.update.fused import state_names
-from ..kernels.update.rules import Rule
-from ..matrix.matrix import wrap
+from ...devices.interop.foreign import is_instance, mark_written, pytorch_threads
+from ...devices.interop.survey import Survey, Surveyor
+from ...devices.protocol import Command
+from ...devices.runtime import recording
+from ...devices.runtime.memory import download
+from ...devices.runtime.signals import Interrupts
+from ...kernels.update.fused import state_names
+from ...kernels.update.rules import Rule
+from ...matrix.matrix import wrap
+from ..result import StepResult
 from .aliasing import ParameterMemory
 from .coefficients import Conditions, coefficients
 from .plan import Plan, describe
-from .result import StepResult
 from .tracked import Tracked, allocate_state, as_reals, check_distinct, gradient_view
 
 #: A plan, with the coefficients and the commands of one step.

@@ -6,19 +6,19 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from ..devices.interop.survey import Surveyor
-from ..devices.protocol import Buffer, Command
-from ..devices.runtime.launch import bind_each
-from ..devices.runtime.memory import dense_copy
-from ..devices.runtime.view import View
-from ..kernels.dtypes import FLOAT64, DType
-from ..kernels.ir.graph import cast
-from ..kernels.ir.trace import Trace
-from ..kernels.layout import Layout
-from ..kernels.skeletons import basic
-from ..kernels.skeletons.map import Map, Operands
-from .binding import NO_BUFFER, GradientLaunch
-from .tracked import Tracked, as_reals, gradient_view
+from ...devices.interop.survey import Surveyor
+from ...devices.protocol import Buffer, Command
+from ...devices.runtime.launch import bind_each
+from ...devices.runtime.memory import dense_copy
+from ...devices.runtime.view import View
+from ...kernels.dtypes import FLOAT64, DType
+from ...kernels.ir.graph import cast
+from ...kernels.ir.trace import Trace
+from ...kernels.layout import Layout
+from ...kernels.skeletons import basic
+from ...kernels.skeletons.map import Map, Operands
+from ..step.binding import NO_BUFFER, GradientLaunch
+from ..step.tracked import Tracked, as_reals, gradient_view
 
 #: Tensors start at multiples of this many values in a message, so that wide loads and stores are aligned.
 ALIGNMENT = 16

@@ -16,21 +16,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..devices.interop.foreign import view_of
-from ..devices.protocol import Command, Device
-from ..devices.runtime.memory import allocate_arena, copy, download, upload
-from ..devices.runtime.view import View, allocate
-from ..kernels.dtypes import Array, DType, arithmetic
-from ..kernels.ir.trace import BLOCK
-from ..kernels.layout import Layout, Shape
-from ..kernels.update.rules import Rule
-from ..matrix.matrix import Matrix, wrap
-from .coefficients import Conditions
+from ...devices.interop.foreign import view_of
+from ...devices.protocol import Command, Device
+from ...devices.runtime.memory import allocate_arena, copy, download, upload
+from ...devices.runtime.view import View, allocate
+from ...kernels.dtypes import Array, DType, arithmetic
+from ...kernels.ir.trace import BLOCK
+from ...kernels.layout import Layout, Shape
+from ...kernels.update.rules import Rule
+from ...matrix.matrix import Matrix, wrap
+from ..result import StepResult
+from ..step.coefficients import Conditions
+from ..step.tracked import SCALES, Tracked, as_reals
 from .packing import ALIGNMENT, Located, Packer, Run, aligned, bind_copies, run_of
 from .parallel import ParallelStepper
 from .ranks import MESSAGE, Ranks
-from .result import StepResult
-from .tracked import SCALES, Tracked, as_reals
 
 _SAVING = "saving sharded state"
 

@@ -8,8 +8,8 @@ from itertools import compress
 
 import numpy as np
 
-from ..devices.runtime.overlap import address_space, byte_range, overlapping, overlaps, same_elements
-from ..devices.runtime.view import View
+from ...devices.runtime.overlap import address_space, byte_range, overlapping, overlaps, same_elements
+from ...devices.runtime.view import View
 from .tracked import Tracked
 
 _FEW = 48

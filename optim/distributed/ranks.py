@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from ..devices.protocol import Device
-from ..devices.runtime.view import View
-from ..kernels.dtypes import Array
+from ...devices.protocol import Device
+from ...devices.runtime.view import View
+from ...kernels.dtypes import Array
 
 #: The most values in one message: far below MPI's 2**31, and small enough that staging one takes little memory.
 MESSAGE = 1 << 23

@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..devices.interop.foreign import mark_written, view_of
-from ..devices.interop.survey import Surveyor
-from ..devices.runtime.overlap import find_overlap
-from ..devices.runtime.signals import Interrupts
-from .coefficients import Conditions
-from .optimizer import Optimizer
-from .result import StepResult
-from .stepper import Stepper
-from .torch_groups import SHARED, GroupReader, conditions
-from .torch_state import Entry, Groups, borrowed, completed, is_shared, names_in, track
-from .tracked import Tracked
+from ...devices.interop.foreign import mark_written, view_of
+from ...devices.interop.survey import Surveyor
+from ...devices.runtime.overlap import find_overlap
+from ...devices.runtime.signals import Interrupts
+from ..optimizer import Optimizer
+from ..result import StepResult
+from ..step.coefficients import Conditions
+from ..step.stepper import Stepper
+from ..step.tracked import Tracked
+from .groups import SHARED, GroupReader, conditions
+from .state import Entry, Groups, borrowed, completed, is_shared, names_in, track
 
 _gradient = attrgetter("grad")
 _address = torch.Tensor.data_ptr

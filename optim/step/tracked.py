@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.interop.foreign import view_of
-from ..devices.protocol import Device
-from ..devices.runtime import checks
-from ..devices.runtime.memory import allocate_arena
-from ..devices.runtime.overlap import find_overlap
-from ..devices.runtime.view import View
-from ..kernels.dtypes import FLOAT32, HALVES, INT8, INT16, DType, arithmetic, dtype_named, is_bfloat16
-from ..kernels.ir.trace import BLOCK
-from ..kernels.layout import Layout, Shape
-from ..matrix.matrix import wrap
-from .options import Group
+from ...devices.interop.foreign import view_of
+from ...devices.protocol import Device
+from ...devices.runtime import checks
+from ...devices.runtime.memory import allocate_arena
+from ...devices.runtime.overlap import find_overlap
+from ...devices.runtime.view import View
+from ...kernels.dtypes import FLOAT32, HALVES, INT8, INT16, DType, arithmetic, dtype_named, is_bfloat16
+from ...kernels.ir.trace import BLOCK
+from ...kernels.layout import Layout, Shape
+from ...matrix.matrix import wrap
+from ..options import Group
 
 #: Appended to the name of 8-bit state for its block scales.
 SCALES = ".scales"

@@ -22,14 +22,15 @@ except ModuleNotFoundError as error:
     ) from None
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from ..devices.interop.foreign import is_instance
-from ..devices.runtime.checks import check_number
-from ..devices.runtime.signals import Interrupts
-from . import algorithms, torch_state
-from .optimizer import _SCALES, Optimizer
-from .result import StepResult
-from .torch_groups import SHARED, UNSUPPORTED, GroupReader, check_arguments, conditions, plain
-from .torch_link import Link
+from ...devices.interop.foreign import is_instance
+from ...devices.runtime.checks import check_number
+from ...devices.runtime.signals import Interrupts
+from .. import algorithms
+from ..optimizer import _SCALES, Optimizer
+from ..result import StepResult
+from . import state as torch_state
+from .groups import SHARED, UNSUPPORTED, GroupReader, check_arguments, conditions, plain
+from .link import Link
 
 __all__ = ["SGD", "Adam", "AdamW"]
 

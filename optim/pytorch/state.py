@@ -11,19 +11,19 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ..devices.interop.foreign import view_of
-from ..devices.protocol import Buffer
-from ..devices.runtime.checks import check_number
-from ..devices.runtime.launch import launch
-from ..devices.runtime.view import View
-from ..kernels.dtypes import FLOAT32, INT8, DType
-from ..kernels.ir.trace import BLOCK, Trace
-from ..kernels.layout import Layout
-from ..kernels.skeletons.map import Map
-from ..kernels.update.precision import hold_state
-from .optimizer import Optimizer
-from .torch_groups import GroupReader
-from .tracked import SCALES, Tracked
+from ...devices.interop.foreign import view_of
+from ...devices.protocol import Buffer
+from ...devices.runtime.checks import check_number
+from ...devices.runtime.launch import launch
+from ...devices.runtime.view import View
+from ...kernels.dtypes import FLOAT32, INT8, DType
+from ...kernels.ir.trace import BLOCK, Trace
+from ...kernels.layout import Layout
+from ...kernels.skeletons.map import Map
+from ...kernels.update.precision import hold_state
+from ..optimizer import Optimizer
+from ..step.tracked import SCALES, Tracked
+from .groups import GroupReader
 
 Entry: TypeAlias = dict[str, Any]
 Groups: TypeAlias = Sequence[Mapping[str, Any]]

@@ -10,21 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.interop.foreign import is_instance, mark_written
-from ..devices.protocol import Device
-from ..devices.runtime.memory import allocate_arena, as_host_array, download
-from ..devices.runtime.signals import Interrupts
-from ..devices.runtime.view import View
-from ..kernels.dtypes import DType, arithmetic
-from ..kernels.layout import Layout
-from ..kernels.update.rules import Rule
-from ..matrix.matrix import Matrix, wrap
-from .coefficients import Conditions
+from ...devices.interop.foreign import is_instance, mark_written
+from ...devices.protocol import Device
+from ...devices.runtime.memory import allocate_arena, as_host_array, download
+from ...devices.runtime.signals import Interrupts
+from ...devices.runtime.view import View
+from ...kernels.dtypes import DType, arithmetic
+from ...kernels.layout import Layout
+from ...kernels.update.rules import Rule
+from ...matrix.matrix import Matrix, wrap
+from ..result import StepResult
+from ..step.coefficients import Conditions
+from ..step.stepper import Stepper
+from ..step.tracked import Tracked, as_reals
 from .packing import Located, Locator, Packer, Run, aligned
 from .ranks import MESSAGE, Ranks
-from .result import StepResult
-from .stepper import Stepper
-from .tracked import Tracked, as_reals
 
 #: Steps between comparisons of the ranks' weights, which takes about as long as a few steps.
 _CHECK_EVERY = 1024
