@@ -1,14 +1,14 @@
 """Layers and losses with explicit backward passes, on every device."""
 
-from .activations import LeakyReLU, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
-from .convolution import Conv2d
-from .dropout import Dropout
 from .gradcheck import check_gradients
 from .layer import Layer, Sequential
-from .linear import Flatten, Linear
+from .layers.activations import LeakyReLU, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
+from .layers.convolution import Conv2d
+from .layers.dropout import Dropout
+from .layers.linear import Flatten, Linear
+from .layers.normalization import BatchNorm
+from .layers.pooling import AvgPool2d, MaxPool2d
 from .losses import BCELoss, CrossEntropyLoss, HuberLoss, Loss, MSELoss, NLLLoss
-from .normalization import BatchNorm
-from .pooling import AvgPool2d, MaxPool2d
 
 __all__ = [
     "AvgPool2d",

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..devices.protocol import Device
-from .activations import LeakyReLU, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
-from .convolution import Conv2d
-from .dropout import Dropout
 from .layer import Layer, Sequential
-from .linear import Flatten, Linear
+from .layers.activations import LeakyReLU, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
+from .layers.convolution import Conv2d
+from .layers.dropout import Dropout
+from .layers.linear import Flatten, Linear
+from .layers.normalization import BatchNorm
+from .layers.pooling import AvgPool2d, MaxPool2d
 from .losses import BCELoss, CrossEntropyLoss, HuberLoss, Loss, MSELoss, NLLLoss
-from .normalization import BatchNorm
-from .pooling import AvgPool2d, MaxPool2d
 
 MAX_DEPTH, MAX_LAYERS = 32, 10_000
 _WITH_WEIGHTS = (Linear, Conv2d, BatchNorm)

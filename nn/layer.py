@@ -14,7 +14,7 @@ from ..devices.runtime.signals import Interrupts
 from ..kernels.dtypes import FLOATS, as_dtype
 from ..kernels.math.random import name_key, step_key
 from ..matrix.matrix import Matrix, Parameter, wrap
-from .arrays import as_input, gradient_of
+from .functional.arrays import as_input, gradient_of
 from .options import HasOptions, members
 
 Self = TypeVar("Self", bound="Layer")

@@ -13,8 +13,8 @@ from ..matrix.functions import clip, exp, log, maximum, where
 from ..matrix.matrix import Matrix, wrap
 from ..matrix.ops import indexing
 from ..matrix.user_kernel import FusedKernel, kernel
-from .activations import LogSoftmax
-from .arrays import as_input, empty_like, saved, wide
+from .functional.arrays import as_input, empty_like, saved, wide
+from .layers.activations import LogSoftmax
 from .options import HasOptions
 
 

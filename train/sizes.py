@@ -8,14 +8,14 @@ from typing import Any
 
 from ..devices.runtime.checks import check_count
 from ..kernels.layout import Shape
-from ..nn.activations import LeakyReLU, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
-from ..nn.convolution import Conv2d
-from ..nn.dropout import Dropout
 from ..nn.layer import Layer, Sequential
-from ..nn.linear import Flatten, Linear
+from ..nn.layers.activations import LeakyReLU, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
+from ..nn.layers.convolution import Conv2d
+from ..nn.layers.dropout import Dropout
+from ..nn.layers.linear import Flatten, Linear
+from ..nn.layers.normalization import BatchNorm
+from ..nn.layers.pooling import AvgPool2d, MaxPool2d
 from ..nn.losses import Loss, NLLLoss
-from ..nn.normalization import BatchNorm
-from ..nn.pooling import AvgPool2d, MaxPool2d
 
 _KEEP_SHAPE = (ReLU, LeakyReLU, Sigmoid, Tanh, Softmax, LogSoftmax, Dropout, BatchNorm)
 

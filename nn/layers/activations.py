@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..devices.runtime.checks import check_count, check_number
-from ..kernels.dtypes import arithmetic
-from ..matrix.functions import exp, log, softmax, tanh, where
-from ..matrix.matrix import Matrix
-from ..matrix.user_kernel import FusedKernel, kernel
-from .arrays import as_gradient, empty_like, saved, wide
-from .layer import Layer
+from ...devices.runtime.checks import check_count, check_number
+from ...kernels.dtypes import arithmetic
+from ...matrix.functions import exp, log, softmax, tanh, where
+from ...matrix.matrix import Matrix
+from ...matrix.user_kernel import FusedKernel, kernel
+from ..functional.arrays import as_gradient, empty_like, saved, wide
+from ..layer import Layer
 from .pooling import MaxPool2d
 
 

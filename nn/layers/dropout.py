@@ -6,18 +6,18 @@ from functools import cache
 
 import numpy as np
 
-from ..devices.runtime import recording
-from ..devices.runtime.checks import check_number
-from ..devices.runtime.launch import launch
-from ..kernels.dtypes import INT32, INT64, UINT32, DType, arithmetic
-from ..kernels.ir.graph import cast, where
-from ..kernels.ir.trace import Trace
-from ..kernels.math import random
-from ..kernels.skeletons.map import Map
-from ..matrix.functions import multiply
-from ..matrix.matrix import Matrix
-from .arrays import as_gradient, saved
-from .layer import Layer, fresh_key
+from ...devices.runtime import recording
+from ...devices.runtime.checks import check_number
+from ...devices.runtime.launch import launch
+from ...kernels.dtypes import INT32, INT64, UINT32, DType, arithmetic
+from ...kernels.ir.graph import cast, where
+from ...kernels.ir.trace import Trace
+from ...kernels.math import random
+from ...kernels.skeletons.map import Map
+from ...matrix.functions import multiply
+from ...matrix.matrix import Matrix
+from ..functional.arrays import as_gradient, saved
+from ..layer import Layer, fresh_key
 
 _LEVELS = 1 << 24
 

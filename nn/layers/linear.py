@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from ..devices.protocol import Device
-from ..devices.runtime.checks import check_count, check_flag
-from ..matrix.matrix import Matrix, matmul
-from .arrays import as_gradient, as_input, draw_weights, gradient_of, new_parameter, saved
-from .layer import Layer, fresh_key
+from ...devices.protocol import Device
+from ...devices.runtime.checks import check_count, check_flag
+from ...matrix.matrix import Matrix, matmul
+from ..functional.arrays import as_gradient, as_input, draw_weights, gradient_of, new_parameter, saved
+from ..layer import Layer, fresh_key
 
 
 class Linear(Layer):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ..devices.protocol import Device
-from ..devices.runtime.checks import check_count, check_flag
-from ..kernels.dtypes import arithmetic
-from ..matrix.matrix import Matrix, wrap
-from ..matrix.ops.products import tensordot
-from .arrays import (
+from ...devices.protocol import Device
+from ...devices.runtime.checks import check_count, check_flag
+from ...kernels.dtypes import arithmetic
+from ...matrix.matrix import Matrix, wrap
+from ...matrix.ops.products import tensordot
+from ..functional.arrays import (
     as_gradient,
     as_input,
     channels_last,
@@ -18,8 +18,8 @@ from .arrays import (
     new_parameter,
     saved,
 )
-from .layer import Layer, fresh_key
-from .windows import Windows, as_pair
+from ..functional.windows import Windows, as_pair
+from ..layer import Layer, fresh_key
 
 
 def _contract(a: Matrix, b: Matrix, bias: Matrix | None = None) -> Matrix:

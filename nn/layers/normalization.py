@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..devices.protocol import Device
-from ..devices.runtime.checks import check_count, check_number
-from ..kernels.dtypes import arithmetic
-from ..matrix.functions import sqrt
-from ..matrix.matrix import Matrix
-from ..matrix.user_kernel import kernel
-from .arrays import (
+from ...devices.protocol import Device
+from ...devices.runtime.checks import check_count, check_number
+from ...kernels.dtypes import arithmetic
+from ...matrix.functions import sqrt
+from ...matrix.matrix import Matrix
+from ...matrix.user_kernel import kernel
+from ..functional.arrays import (
     as_gradient,
     as_input,
     channels_last,
@@ -20,7 +20,7 @@ from .arrays import (
     new_parameter,
     saved,
 )
-from .layer import Layer
+from ..layer import Layer
 
 _variance = kernel(lambda x, mean: (x - mean) * (x - mean), reduce="mean")
 _inverse_deviation = kernel(lambda variance, eps: 1 / sqrt(variance + eps))

@@ -7,19 +7,19 @@ import math
 from collections.abc import Iterator
 from functools import cache
 
-from ..devices.runtime.launch import launch
-from ..kernels.dtypes import INT32, DType, arithmetic
-from ..kernels.ir.graph import Value, cast, constant, where
-from ..kernels.ir.trace import Trace
-from ..kernels.math.functions import maximum
-from ..kernels.skeletons import folds
-from ..kernels.skeletons.map import Map
-from ..kernels.skeletons.reduce import POSITION, Reduction, Totals
-from ..matrix.matrix import Matrix, wrap
-from ..matrix.ops import reductions
-from .arrays import as_gradient, channels_last, check_layout, from_channels_last, saved
-from .layer import Layer
-from .windows import Pair, Windows, as_pair
+from ...devices.runtime.launch import launch
+from ...kernels.dtypes import INT32, DType, arithmetic
+from ...kernels.ir.graph import Value, cast, constant, where
+from ...kernels.ir.trace import Trace
+from ...kernels.math.functions import maximum
+from ...kernels.skeletons import folds
+from ...kernels.skeletons.map import Map
+from ...kernels.skeletons.reduce import POSITION, Reduction, Totals
+from ...matrix.matrix import Matrix, wrap
+from ...matrix.ops import reductions
+from ..functional.arrays import as_gradient, channels_last, check_layout, from_channels_last, saved
+from ..functional.windows import Pair, Windows, as_pair
+from ..layer import Layer
 
 _WINDOW_AXES = (3, 4)
 #: So many places of a window can each be an array of one kernel.

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..devices.interop.foreign import view_of
-from ..devices.protocol import Device
-from ..devices.registry import is_reproducible_twin
-from ..devices.runtime.checks import check_same_device, check_shape
-from ..devices.runtime.view import allocate
-from ..kernels.dtypes import FLOATS, arithmetic, as_dtype
-from ..kernels.layout import Shape
-from ..kernels.math.random import step_key
-from ..matrix.matrix import Matrix, Parameter, wrap
+from ...devices.interop.foreign import view_of
+from ...devices.protocol import Device
+from ...devices.registry import is_reproducible_twin
+from ...devices.runtime.checks import check_same_device, check_shape
+from ...devices.runtime.view import allocate
+from ...kernels.dtypes import FLOATS, arithmetic, as_dtype
+from ...kernels.layout import Shape
+from ...kernels.math.random import step_key
+from ...matrix.matrix import Matrix, Parameter, wrap
 
 _LAYOUTS = ("NCHW", "NHWC")
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, TypeAlias
 
-from ..devices.runtime.checks import check_count
-from ..kernels.layout import Layout
-from ..matrix.matrix import Matrix, wrap
+from ...devices.runtime.checks import check_count
+from ...kernels.layout import Layout
+from ...matrix.matrix import Matrix, wrap
 from .arrays import channels_last
 
 Pair: TypeAlias = tuple[int, int]
