@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..formats import averaging
+    from ..formats.weights import averaging
 
     paths, out = [path for word in arguments.files for path in _expanded(word)], arguments.output
     if not out:

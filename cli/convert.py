@@ -9,9 +9,9 @@ from __future__ import annotations
 import argparse
 from contextlib import ExitStack
 
-from ..formats import layouts
-from ..formats.contents import GOCUNETS
-from ..formats.refusal import listed
+from ..formats.io.refusal import listed
+from ..formats.weights import layouts
+from ..formats.weights.contents import GOCUNETS
 from ..kernels.dtypes import FLOATS, INTEGERS, dtype_named
 from .models import report
 
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..formats import changes, files
+    from ..formats.weights import changes, files
 
     if (format := arguments.format or files.format_by_suffix(arguments.output)) is None:
         raise ValueError(f"OUT: got {arguments.output!r}, expected the suffix .safetensors, .npz or .json, or --format")

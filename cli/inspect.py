@@ -8,9 +8,9 @@ import math
 import sys
 from typing import Any
 
-from ..formats.contents import OPTIMIZER, Contents
-from ..formats.summary import summary
-from ..formats.tensor import Tensor
+from ..formats.weights.contents import OPTIMIZER, Contents
+from ..formats.weights.summary import summary
+from ..formats.weights.tensor import Tensor
 
 _TEXTS, _NUMBERS = ("name", "dtype", "shape", "layout"), ("min", "max", "mean", "l1", "l2")
 _LONGEST_VALUE = 200
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..formats import files
+    from ..formats.weights import files
 
     with files.opened(arguments.file) as contents:
         contents.verify()

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ..devices import Device
-from ..formats import files
 from ..formats.calls import load, read_weights
 from ..formats.datasets import Dataset, read_for_model
+from ..formats.weights import files
 from ..kernels.layout import Shape
 from ..matrix.matrix import Matrix
 from ..nn import Layer, Loss, NLLLoss

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from ..formats import atomic, files
 from ..formats.calls import save
-from ..formats.sharing import when_free
+from ..formats.io import atomic
+from ..formats.io.sharing import when_free
+from ..formats.weights import files
 from ..train.session import TrainingSession
 
 

@@ -25,11 +25,12 @@ def save(
     plain data. A path that ends in .npz or .json is written in that format, unless `format` says otherwise.
     If the optimizer has a communicator only rank 0 writes, and with sharded state all ranks must call this.
     """
-    from . import files, models, networks, plain
-    from .contents import GOCUNETS, OPTIMIZER, Contents
-    from .refusal import naming
-    from .streams import label_of
-    from .tensor import of_view
+    from .io.refusal import naming
+    from .io.streams import label_of
+    from .weights import files, models, plain
+    from .weights.contents import GOCUNETS, OPTIMIZER, Contents
+    from .weights.gocunets import networks
+    from .weights.tensor import of_view
 
     if model is None and optimizer is None:
         raise TypeError("save: got neither a model nor an optimizer, expected at least one")
@@ -55,14 +56,14 @@ def load(file: File, model: Any = None, optimizer: Any = None) -> dict[str, Any]
 
     Either may be left out. Names, shapes and dtypes must match; a file that is refused changes nothing.
     """
-    from .restore import restore
+    from .weights.restore import restore
 
     return restore(file, model, optimizer)
 
 
 def read_weights(file: File) -> dict[str, Array]:
     """A file's weights as new NumPy arrays, by name, with channels where PyTorch has them."""
-    from . import files, layouts
+    from .weights import files, layouts
 
     with files.opened(file) as contents:
         contents.verify()
@@ -75,7 +76,7 @@ def average(files: Iterable[File], out: File, *, weights: Iterable[float] | None
     They are weighted by `weights`, or else by the `examples` in their metadata, or equally if none has that. A model
     that does not match the first or is not finite is refused, and nothing is written. Optimizer state is left out.
     """
-    from . import averaging
+    from .weights import averaging
 
     averaging.average(files, out, weights)
 
@@ -85,8 +86,9 @@ def save_filters(filters: Any, file: File, *, scale: int = 8) -> None:
 
     Each value is a square of `scale` pixels. Zero is mid-grey, and the largest magnitude is black or white.
     """
-    from . import atomic, png
-    from .streams import label_of
+    from .io import atomic
+    from .io.streams import label_of
+    from .pictures import png
 
     label_of(file, "write")
     atomic.write_bytes(file, png.encode(png.picture_of(filters, scale)))

@@ -10,10 +10,10 @@ import numpy as np
 
 from ..devices.protocol import Device
 from ..devices.runtime.checks import check_count
-from ..formats import files, models, plain
-from ..formats.contents import CHECKPOINT, OPTIMIZER, SESSION, Contents
-from ..formats.refusal import Refusal, shown
-from ..formats.tensor import Tensor, of_view
+from ..formats.io.refusal import Refusal, shown
+from ..formats.weights import files, models, plain
+from ..formats.weights.contents import CHECKPOINT, OPTIMIZER, SESSION, Contents
+from ..formats.weights.tensor import Tensor, of_view
 from ..kernels.dtypes import FLOATS
 from ..kernels.layout import Shape
 from ..nn.description import build_layer, build_loss, describe

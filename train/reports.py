@@ -145,7 +145,8 @@ class LossPlot:
             if math.isfinite(value):
                 self._add(number, value)
         if state is not State.STEP_COMPLETED or time.monotonic() >= self._due:
-            from ..formats import atomic, svg
+            from ..formats.io import atomic
+            from ..formats.pictures import svg
 
             text = svg.line_plot([point[:2] for point in self._points], self.title, "step", "loss")
             atomic.write_bytes(self.path, text.encode())

@@ -30,7 +30,7 @@ from .step import TrainingStep
 
 if TYPE_CHECKING:
     from ..formats.calls import File
-    from ..formats.contents import Contents
+    from ..formats.weights.contents import Contents
 
 Data = Iterable[Any] | Callable[[], Any]
 Release = Callable[[Any], object]
@@ -382,7 +382,7 @@ class TrainingSession:
 
     def load(self, file: File) -> dict[str, Any]:
         """Take a checkpoint's weights, optimizer state, step count, seed and metadata; or raise and change nothing."""
-        from ..formats import files
+        from ..formats.weights import files
 
         with self._lock:
             self._check_ready("load")
@@ -391,7 +391,7 @@ class TrainingSession:
         return self.metadata
 
     def _restore(self, contents: Contents) -> None:
-        from ..formats.restore import restore_from
+        from ..formats.weights.restore import restore_from
         from . import archive
 
         facts = archive.facts_of(contents)
@@ -413,7 +413,7 @@ class TrainingSession:
         shard_state: bool = False,
     ) -> TrainingSession:
         """The session that an archive holds. Without a `batch_size` it has the one that was saved."""
-        from ..formats import files
+        from ..formats.weights import files
         from . import archive
 
         batch_size, target = _check_batch_size(batch_size), get_device(device)

@@ -8,7 +8,7 @@ import pytest
 
 import tercet
 from tercet import cli
-from tercet.formats import tensor
+from tercet.formats.weights import tensor
 from tests.arrays import BFLOAT16, normal
 from tests.formats.runs import Run
 from tests.formats.samples import GOCUNETS

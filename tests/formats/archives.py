@@ -13,7 +13,7 @@ import numpy as np
 
 import tercet
 from tercet import cli, nn
-from tercet.formats.checkpoint import VERSION
+from tercet.formats.weights.checkpoint import VERSION
 from tercet.optim import SGD, AdamW, LossScaler
 from tercet.optim.schedules import Exponential, StepDecay
 from tests.formats.runs import RELEASED, values

@@ -11,7 +11,7 @@ import numpy as np
 
 import tercet
 from tercet import Matrix
-from tercet.formats.checkpoint import VERSION
+from tercet.formats.weights.checkpoint import VERSION
 from tercet.kernels.dtypes import dtype_named
 from tercet.optim import SGD, Adagrad, Adam, AdamW, Lion, RMSprop
 from tercet.optim.schedules import Cosine, Warmup

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tercet
-from tercet.formats import atomic
+from tercet.formats.io import atomic
 from tests.processes import TIMEOUT_SECONDS, run_python, start_python
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files and signals")
@@ -106,7 +106,7 @@ def test_a_disk_that_fills_at_any_point_leaves_the_old_file(tmp_path):
     for name in names:
         tercet.save(tmp_path / name, {"tensor": np.zeros(3)})
     script = f"""
-        import errno, os, resource, numpy as np, tercet, tercet.formats.files, tercet.formats.models
+        import errno, os, resource, numpy as np, tercet, tercet.formats.weights.files, tercet.formats.weights.models
         os.chdir({str(tmp_path)!r})
         for room in (0, 20, 5_000, 100_000, 240_000):
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
@@ -127,7 +127,7 @@ def test_a_disk_that_fills_at_any_point_leaves_the_old_file(tmp_path):
 def test_a_kill_leaves_one_whole_file_and_the_next_save_clears_up(call, survivor, tmp_path):
     tercet.save(path := tmp_path / "w", OLD)
     process = start_python(f"""
-        import os, signal, zlib, numpy as np, tercet, tercet.formats.files
+        import os, signal, zlib, numpy as np, tercet, tercet.formats.weights.files
         {call} = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         tercet.save({str(path)!r}, dict(w=np.ones(30_000)))
     """)

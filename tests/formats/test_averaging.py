@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import tercet
 from tercet import cli, nn
-from tercet.formats import averaging, files  # noqa: F401 - imported before memory is traced
-from tercet.formats.tensor import PIECE
+from tercet.formats.weights import files
+from tercet.formats.weights.tensor import PIECE
 from tercet.optim import SGD, Adam
 from tests.arrays import BFLOAT16, FLOATS, assert_same_bits, normal
 from tests.formats.samples import GOCUNETS, Trickle, assert_same_weights, container, read, saved, with_record

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tercet
-from tercet.formats import checkpoint, source
+from tercet.formats.weights import checkpoint, source
 from tercet.optim import SGD
 from tests.arrays import normal
 from tests.backends import need

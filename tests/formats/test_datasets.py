@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tercet.formats import read_dataset, samples
+from tercet.formats import read_dataset
+from tercet.formats.datasets import samples
 
 X = np.random.default_rng(0).integers(0, 256, (12, 6, 5), np.uint8)
 Y = np.arange(12) % 3

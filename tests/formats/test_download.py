@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tercet.formats import download, read_dataset
+from tercet.formats import read_dataset
+from tercet.formats.datasets import download
 from tests.backends import missing
 from tests.formats.test_idx import assert_is_the_set, write_set
 

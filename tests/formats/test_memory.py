@@ -8,7 +8,6 @@ import pytest
 
 import tercet
 from tercet import Matrix, cli
-from tercet.formats import files, restore, source  # noqa: F401 - imported before memory is traced
 from tercet.optim import Adam
 from tests.backends import on
 from tests.formats.samples import Trickle, archive, assert_refused, container, npy, saved

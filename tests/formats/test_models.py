@@ -13,7 +13,7 @@ import pytest
 
 import tercet
 from tercet import Matrix
-from tercet.formats import tensor
+from tercet.formats.weights import tensor
 from tercet.optim import SGD, Adam, LossScaler
 from tests.arrays import normal, window
 from tests.backends import need, on
@@ -265,7 +265,7 @@ def test_files_cost_nothing_at_import_and_need_no_compiler():
         import io, sys, numpy as np
         before = set(sys.modules)
         import tercet
-        assert not {"json", "zipfile", "ml_dtypes", "tercet.formats.files"} & (sys.modules.keys() - before)
+        assert not {"json", "zipfile", "ml_dtypes", "tercet.formats.weights.files"} & (sys.modules.keys() - before)
         tercet.save(stream := io.BytesIO(), [np.ones(2)])
         tercet.load(io.BytesIO(stream.getvalue()), [target := np.zeros(2)])
         print(target, "ml_dtypes" in sys.modules)

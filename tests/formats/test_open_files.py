@@ -16,7 +16,8 @@ import pytest
 
 import tercet
 from tercet import cli
-from tercet.formats import atomic, files, sharing
+from tercet.formats.io import atomic, sharing
+from tercet.formats.weights import files
 
 #: Its bytes include line ends and Ctrl-Z, which a file in text mode would alter.
 OLD = {"fc.weight": np.frombuffer(b"\r\n\x1a?" * 640, "f4").reshape(64, 10)}

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 import tercet
-from tercet.formats import tensor
+from tercet.formats.weights import tensor
 from tests.arrays import BFLOAT16
 from tests.formats.runs import Run
 from tests.formats.samples import (

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import tercet
 from tercet import cli
-from tercet.formats import files, shards, source
+from tercet.formats.weights import files, shards, source
 from tests.backends import need
 from tests.formats.samples import GOCUNETS, any_bits, archive, assert_same_weights, read, saved
 from tests.formats.test_memory import SHAPE, little_memory

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tercet.formats import cells, delimited, read_dataset
+from tercet.formats import read_dataset
+from tercet.formats.datasets.csv import cells, delimited
 
 PLAIN = "length,weight,label\n1.5,1200,rosé\n-0.25,3,red\n2,45.5,rosé\n4,5,red\n"
 X = np.array([[1.5, 1200], [-0.25, 3], [2, 45.5], [4, 5]], np.float32)

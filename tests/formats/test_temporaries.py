@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tercet
-from tercet.formats import atomic, temporaries
+from tercet.formats.io import atomic, temporaries
 from tests.processes import TIMEOUT_SECONDS, start_python
 
 MODEL = {"w": np.arange(3.0)}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tercet
-from tercet.formats import tensor
+from tercet.formats.weights import tensor
 from tercet.optim import SGD, Adam
 from tercet.train import Communicator, RankError
 from tests.mpi.tensors import Twins, fine, on_device

@@ -6,7 +6,7 @@ import pytest
 
 import tercet
 from tercet import nn
-from tercet.formats import files
+from tercet.formats.weights import files
 from tercet.optim import SGD, AdamW
 from tests.train.sessions import batches, bits, hooked, mlp, session
 

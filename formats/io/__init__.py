@@ -1,0 +1,1 @@
+"""Paths and streams: whole reads, atomic writes, and errors that name the file."""

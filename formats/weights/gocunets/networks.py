@@ -1,0 +1,63 @@
+"""What a model made of layers adds to its arrays in a gocunets file: each entry's kind, and where channels lie."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .. import layouts
+from ..contents import GOCUNETS, Contents
+from ..tensor import Tensor
+from .positions import Layer, inferred_layers, is_statistic
+
+
+def is_network(model: Any) -> bool:
+    return callable(getattr(model, "layers", None)) and hasattr(model, "state_dict")
+
+
+def entries_of(model: Any, weights: Mapping[str, Tensor]) -> list[Layer]:
+    trained = {name: tensor for name, tensor in weights.items() if not is_statistic(name)}
+    by_path = {next(iter(entry.names.values())).rpartition(".")[0]: entry for entry in inferred_layers(trained)}
+    is_last, channels = False, 0
+    for path, layer in model.layers().items():
+        if hasattr(layer, "kernel_size"):
+            is_last = getattr(layer, "layout", None) == layouts.NHWC
+        if (entry := by_path.get(path)) is None:
+            continue
+        # Two vectors alone do not make a batch normalisation.
+        kind = "ACTIVATION" if entry.kind == "BATCH" and not hasattr(layer, "running_mean") else entry.kind
+        by_path[path] = Layer(kind, entry.names, is_last, channels)
+        if kind == "CNN":
+            shape = weights[entry.names["weight"]].shape
+            is_last, channels = (is_last, shape[0]) if len(shape) > 2 else (False, 0)
+    return list(by_path.values())
+
+
+def _as_stored(tensor: Tensor, entry: Layer) -> Tensor:
+    if len(tensor.shape) == 2:
+        # Its inputs are in that order already. The image's height and width are not known, only their product.
+        outputs, inputs = tensor.shape
+        channels = entry.channels if entry.channels and inputs % entry.channels == 0 else inputs or 1
+        if not entry.is_channels_last:
+            return tensor.rearranged((outputs, channels, inputs // channels, 1), np.asarray)
+        return replace(tensor.rearranged((outputs, inputs // channels, 1, channels), np.asarray), layout=layouts.NHWC)
+    tensor = layouts.channels_last(tensor) if entry.is_channels_last else tensor
+    return tensor.rearranged(layouts.with_four_axes(tensor), np.asarray)
+
+
+def by_position(model: Any, contents: Contents) -> Contents:
+    """The contents as a gocunets file holds them."""
+    entries = entries_of(model, contents.weights)
+    if any(map(is_statistic, contents.weights)):
+        message = "gocunets files hold no running statistics for BATCH layers, so the model's are not saved"
+        warnings.warn(message, stacklevel=3)
+    weights = {
+        f"{number}.{role}": _as_stored(contents.weights[name], entry)
+        for number, entry in enumerate(entries)
+        for role, name in entry.names.items()
+    }
+    return replace(contents, weights=weights, sections=contents.sections | {GOCUNETS: [e.kind for e in entries]})

@@ -1,0 +1,91 @@
+"""Loading in place: every check first, and then every write."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from ...devices.interop.foreign import is_instance, mark_written
+from ...devices.runtime.checks import check_writeable
+from ...devices.runtime.signals import Interrupts
+from ...devices.runtime.view import View
+from ..io.refusal import Refusal, shown
+from . import files, layouts, models
+from .contents import GOCUNETS, OPTIMIZER, Contents
+from .gocunets import networks, positions
+from .tensor import Tensor, check_fit, of_view
+
+
+def _match(contents: Contents, model: Any, views: Mapping[str, View]) -> tuple[dict[str, Tensor], bool]:
+    """The tensor to copy into each of the model's arrays, and whether they were paired by position."""
+    own = {name: of_view(view) for name, view in views.items()}
+    saved = {name: layouts.standard(tensor) for name, tensor in contents.weights.items()}
+    is_alike = saved.keys() == own.keys() and all(saved[name].shape == own[name].shape for name in own)
+    if networks.is_network(model) and GOCUNETS in contents.sections:
+        # A Sequential's names are positions too, so that they agree says nothing of the kinds.
+        renamed = positions.renamed(contents, own, networks.entries_of(model, own))
+    else:
+        renamed = None if is_alike else positions.renamed(contents, own)
+    saved = saved if renamed is None else renamed
+    # Hugging Face's files hold tied weights under one of their names only.
+    filled = {models.memory_of(view) for name, view in views.items() if name in saved}
+    needed = {name: own[name] for name, view in views.items() if name in saved or models.memory_of(view) not in filled}
+    check_fit(saved, needed, "it does not fit the model")
+    return {name: tensor for name, tensor in saved.items() if tensor is not own[name]}, renamed is not None
+
+
+def _without_ties(weights: Mapping[str, Tensor], views: Mapping[str, View]) -> dict[str, Tensor]:
+    first: dict[Hashable, str] = {}
+    for name, tensor in weights.items():
+        twin = first.setdefault(models.memory_of(views[name]), name)
+        if twin != name and any(a.tobytes() != b.tobytes() for a, b in zip(tensor.pieces(), weights[twin].pieces())):
+            raise Refusal(f"{shown(twin)} and {shown(name)} differ in the file, but are one array in the model")
+    return {name: weights[name] for name in first.values()}
+
+
+def _write(contents: Contents, optimizer: Any, weights: Mapping[str, Tensor], views: Mapping[str, View]) -> None:
+    if optimizer is not None:
+        # First, because it has checks of its own.
+        try:
+            optimizer.load_state_dict(contents.sections[OPTIMIZER])
+        except (TypeError, ValueError) as error:
+            raise Refusal(str(error)) from None
+    for name, tensor in weights.items():
+        tensor.copy_into(views[name])
+    for device in {view.device for view in views.values()}:
+        device.synchronize()
+
+
+def restore(file: Any, model: Any, optimizer: Any) -> dict[str, Any]:
+    return _restore(files.opened(file), model, optimizer)
+
+
+def restore_from(contents: Contents, model: Any, optimizer: Any) -> dict[str, Any]:
+    """For a caller that has the file open."""
+    return _restore(nullcontext(contents), model, optimizer)
+
+
+def _restore(opened: AbstractContextManager[Contents], model: Any, optimizer: Any) -> dict[str, Any]:
+    arrays = {} if model is None else models.arrays_of(model)
+    views = models.views_of(arrays)
+    models.check_shared(model, views)
+    for name, view in views.items():
+        check_writeable(view, f"model[{name!r}]")
+    if optimizer is not None:
+        models.check_optimizer(optimizer)
+    with models.loading(optimizer), opened as contents:
+        weights, is_by_position = ({}, False) if model is None else _match(contents, model, views)
+        if optimizer is not None and OPTIMIZER not in contents.sections:
+            raise Refusal("it holds no optimizer state; leave out optimizer= to load the weights alone")
+        contents.verify()
+        weights = _without_ties(weights, views)
+        if is_by_position:
+            positions.warn_of_statistics(contents, stacklevel=4)
+        with Interrupts():
+            try:
+                _write(contents, optimizer, weights, views)
+            except OSError as error:
+                raise OSError(f"{error}; the model and the optimizer are partly loaded, so load them again") from error
+            mark_written([array for array in arrays.values() if is_instance(array, "torch", "Tensor")])
+        return contents.metadata
