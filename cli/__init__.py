@@ -17,10 +17,10 @@ from functools import partial
 
 from .. import __version__
 from ..devices import DeviceError
-from ..train import aborts
-from ..train.endings import end_job, rank_of_process
-from ..train.meetings import RankError
-from ..train.mpi import launched_ranks
+from ..train.mpi import aborts
+from ..train.mpi.communicator import launched_ranks
+from ..train.mpi.endings import end_job, rank_of_process
+from ..train.mpi.meetings import RankError
 from . import average, conformance, convert, demo, devices, evaluate, inspect, ranks, train
 
 _COMMANDS = (devices, demo, train, evaluate, conformance, inspect, convert, average)

@@ -10,7 +10,7 @@ import json
 import math
 from dataclasses import replace
 
-from ..train.epochs import evaluate
+from ..train.recipes.epochs import evaluate
 from . import settings as options
 from .models import Weights, prepare
 from .reproducible import device_for

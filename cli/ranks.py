@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from ..train.mpi import Communicator, launched_ranks
+from ..train.mpi.communicator import Communicator, launched_ranks
 
 #: A rank's number on its machine, from the launchers of MPICH and Intel MPI, Open MPI, MVAPICH and Slurm.
 _LOCAL_RANKS = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")

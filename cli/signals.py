@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..matrix.matrix import Matrix
-from ..train import aborts
-from ..train.mpi import Communicator
+from ..train.mpi import aborts
+from ..train.mpi.communicator import Communicator
 from ..train.session import TrainingSession
 from ..train.state import State
 

@@ -20,10 +20,10 @@ import numpy as np
 
 from ..formats.calls import read_weights
 from ..train import ProgressBar, recipes
-from ..train.batches import Batches, Examples
-from ..train.checksum import checksum
-from ..train.epochs import Score, evaluate, finish_epoch
-from ..train.mpi import Communicator
+from ..train.mpi.communicator import Communicator
+from ..train.recipes.batches import Batches, Examples
+from ..train.recipes.checksum import checksum
+from ..train.recipes.epochs import Score, evaluate, finish_epoch
 from ..train.session import TrainingSession
 from ..train.state import State
 from . import ranks

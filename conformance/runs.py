@@ -12,9 +12,9 @@ from ..devices.protocol import Device
 from ..devices.registry import get_device
 from ..nn import NLLLoss
 from ..train import recipes
-from ..train.batches import Batches, Examples, shuffled
-from ..train.checksum import checksum
-from ..train.epochs import Score, evaluate, finish_epoch
+from ..train.recipes.batches import Batches, Examples, shuffled
+from ..train.recipes.checksum import checksum
+from ..train.recipes.epochs import Score, evaluate, finish_epoch
 from ..train.session import TrainingSession
 from .case import Case
 from .floats import ulp, widened

@@ -1,9 +1,9 @@
 """Training: the session, its callbacks, MPI, and ready-made recipes."""
 
-from .callbacks import Checkpoint, EarlyStopping
-from .meetings import RankError
-from .mpi import Communicator
-from .reports import CsvLog, LossPlot, ProgressBar
+from .callbacks.control import Checkpoint, EarlyStopping
+from .callbacks.reports import CsvLog, LossPlot, ProgressBar
+from .mpi.communicator import Communicator
+from .mpi.meetings import RankError
 from .state import State
 
 __all__ = ["Checkpoint", "Communicator", "CsvLog", "EarlyStopping", "LossPlot", "ProgressBar", "RankError", "State"]

@@ -20,11 +20,11 @@ from ..optim.distributed.shards import ShardedStepper
 from ..optim.optimizer import Optimizer, check_parallel
 from ..optim.result import StepResult
 from . import sizes
-from .endings import TRAINING_THREAD
 from .feed import Feed, items_of
-from .meetings import summary
-from .mpi import Communicator
-from .parallel import ParallelStep
+from .mpi.communicator import Communicator
+from .mpi.endings import TRAINING_THREAD
+from .mpi.meetings import summary
+from .mpi.step import ParallelStep
 from .state import Callback, State
 from .step import TrainingStep
 

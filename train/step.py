@@ -21,7 +21,7 @@ from ..nn.losses import Loss, NLLLoss
 from ..nn.options import current_options, edition
 from ..optim.optimizer import Optimizer
 from ..optim.result import StepResult
-from .batches import Pixels
+from .recipes.batches import Pixels
 
 #: Each holds a step's temporaries, so only the most recently used are kept.
 _RECORDINGS = 4

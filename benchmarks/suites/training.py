@@ -22,8 +22,8 @@ import numpy as np
 import tercet
 from tercet.formats.datasets import read_dataset
 from tercet.train import recipes
-from tercet.train.batches import Batches, Examples
-from tercet.train.epochs import evaluate, finish_epoch
+from tercet.train.recipes.batches import Batches, Examples
+from tercet.train.recipes.epochs import evaluate, finish_epoch
 
 from ..adams import peer
 from ..harness import TERCET, Bench, Contender, Disagreement, Missing, Row, Workload

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tercet.kernels.math.random import name_key, step_key
-from tercet.train import batches as module
-from tercet.train.batches import Batches, Examples, shuffled
+from tercet.train.recipes import batches as module
+from tercet.train.recipes.batches import Batches, Examples, shuffled
 
 
 def numbered(count):

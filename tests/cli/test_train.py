@@ -44,7 +44,7 @@ def test_evaluate_gives_what_pytorch_does_from_the_npz(command, monkeypatch):
     torch = need("torch")
     command(f"train out.npz {DATA} --epochs 2")
     # Batches of 16, 16, 16 and 2, whose means must be weighted.
-    monkeypatch.setattr("tercet.train.epochs._SCORED_VALUES", 16 * SIDE * SIDE)
+    monkeypatch.setattr("tercet.train.recipes.epochs._SCORED_VALUES", 16 * SIDE * SIDE)
     result = command("evaluate out.npz --data data.npz")
     with np.load("out.npz") as weights, np.load("data.npz") as data:
         assert list(weights) == [f"fc{layer}.{kind}" for layer in "123" for kind in ("weight", "bias")]

@@ -12,7 +12,7 @@ import pytest
 
 import tercet
 from tercet import Matrix
-from tercet.train.transfers import MpiRanks
+from tercet.train.mpi.transfers import MpiRanks
 from tests.backends import emulated_gpu, need, open_backend
 from tests.devices.test_cuda import delay
 from tests.emulation import driver

@@ -17,7 +17,7 @@ from tests.ranks import mpiexec, start_job, wait_for
 MAIN = """
 import signal, sys
 from tercet import cli
-from tercet.train import meetings
+from tercet.train.mpi import meetings
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # A loaded machine must not turn an orderly end into an abort.
 meetings._PATIENCE_SECONDS = 60

@@ -12,7 +12,8 @@ import os, signal, sys, threading, time
 import numpy as np, tercet
 from mpi4py import MPI
 from tercet import nn
-from tercet.train import Checkpoint, Communicator, meetings
+from tercet.train import Checkpoint, Communicator
+from tercet.train.mpi import meetings
 signal.signal(signal.SIGINT, signal.default_int_handler)
 """
 SETUP = """

@@ -16,7 +16,7 @@ from tercet.optim import Adam
 from tercet.optim.distributed.packing import ALIGNMENT
 from tercet.optim.distributed.shards import Stretches
 from tercet.train import Communicator
-from tercet.train.mpi import cores_of, launched_ranks
+from tercet.train.mpi.communicator import cores_of, launched_ranks
 from tests.arrays import normal
 from tests.ranks import run_ranks
 

@@ -7,13 +7,13 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ..devices.runtime.checks import check_count, check_number
-from ..matrix.matrix import Matrix
-from .losses import LossReader
-from .state import State
+from ...devices.runtime.checks import check_count, check_number
+from ...matrix.matrix import Matrix
+from ..state import State
+from .loss_reader import LossReader
 
 if TYPE_CHECKING:
-    from .session import TrainingSession
+    from ..session import TrainingSession
 
 
 def check_path(path: str | os.PathLike[str]) -> str:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from ..devices.runtime.signals import Interrupts
+from ...devices.runtime.signals import Interrupts
 from . import aborts
 
 _NOTE = struct.Struct("24s5d")

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..kernels.dtypes import FLOAT32, FLOAT64, UINT8, Array
-from ..kernels.layout import Shape
-from ..kernels.math.random import hashed_order, name_key, step_key
+from ...kernels.dtypes import FLOAT32, FLOAT64, UINT8, Array
+from ...kernels.layout import Shape
+from ...kernels.math.random import hashed_order, name_key, step_key
 
 #: Values that are gathered and scaled at once: enough to spread NumPy's cost per call, few enough to stay in cache.
 _CHUNK = 1 << 17

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..devices import registry
-from ..devices.backends.cpu import processor
-from ..devices.runtime.checks import check_count, check_flag
-from ..nn.layer import Layer, place_rows
-from ..nn.layers.normalization import BatchNorm
+from ...devices import registry
+from ...devices.backends.cpu import processor
+from ...devices.runtime.checks import check_count, check_flag
+from ...nn.layer import Layer, place_rows
+from ...nn.layers.normalization import BatchNorm
 from .transfers import MpiRanks
 
 #: Where the launchers of MPICH, Intel MPI, Open MPI and MVAPICH, and Slurm's, say how many ranks there are.

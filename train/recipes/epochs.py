@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..matrix.matrix import Matrix
-from ..nn import Layer, Loss
+from ...matrix.matrix import Matrix
+from ...nn import Layer, Loss
+from ..mpi.communicator import Communicator
+from ..session import TrainingSession
 from .batches import Batches, Examples
-from .mpi import Communicator
-from .session import TrainingSession
 
 #: Input values in a batch that is scored. A convolution's output may be many times that.
 _SCORED_VALUES = 1 << 18

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 
-from ..nn import Layer
+from ...nn import Layer
 
 
 def checksum(model: Layer) -> str:

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Collection
 from functools import partial
 
-from ..devices.protocol import Device
-from ..kernels.layout import Shape
-from ..nn import Conv2d, Dropout, Flatten, Layer, Linear, LogSoftmax, MaxPool2d, ReLU, Sequential
-from ..optim import SGD, Adagrad, Adam, AdamW, Lion, Optimizer, RMSprop
+from ...devices.protocol import Device
+from ...kernels.layout import Shape
+from ...nn import Conv2d, Dropout, Flatten, Layer, Linear, LogSoftmax, MaxPool2d, ReLU, Sequential
+from ...optim import SGD, Adagrad, Adam, AdamW, Lion, Optimizer, RMSprop
 
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "sgd": partial(SGD, lr=0.01),

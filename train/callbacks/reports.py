@@ -10,14 +10,14 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, TextIO
 
-from ..devices.runtime.checks import check_count
-from ..matrix.matrix import Matrix
-from .callbacks import check_path
-from .losses import LossReader
-from .state import State
+from ...devices.runtime.checks import check_count
+from ...matrix.matrix import Matrix
+from ..state import State
+from .control import check_path
+from .loss_reader import LossReader
 
 if TYPE_CHECKING:
-    from .session import TrainingSession
+    from ..session import TrainingSession
 
 #: Seconds between redraws on a terminal, between writes of a log, and between lines or plots in a file.
 _REDRAW, _FLUSH, _SELDOM = 0.1, 1.0, 10.0
@@ -145,8 +145,8 @@ class LossPlot:
             if math.isfinite(value):
                 self._add(number, value)
         if state is not State.STEP_COMPLETED or time.monotonic() >= self._due:
-            from ..formats.io import atomic
-            from ..formats.pictures import svg
+            from ...formats.io import atomic
+            from ...formats.pictures import svg
 
             text = svg.line_plot([point[:2] for point in self._points], self.title, "step", "loss")
             atomic.write_bytes(self.path, text.encode())

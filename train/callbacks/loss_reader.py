@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..matrix.matrix import Matrix
-from .state import State
+from ...matrix.matrix import Matrix
+from ..state import State
 
 if TYPE_CHECKING:
-    from .session import TrainingSession
+    from ..session import TrainingSession
 
 
 class LossReader:

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.runtime.view import allocate
-from ..kernels.dtypes import arithmetic
-from ..kernels.layout import Layout
-from ..matrix.matrix import Matrix, Parameter, wrap
-from ..nn.description import options_of
-from ..nn.layer import Layer
-from ..nn.losses import Loss
-from ..optim.optimizer import Optimizer
-from ..optim.result import StepResult
-from .mpi import Communicator
-from .step import TrainingStep, as_batch
+from ...devices.runtime.view import allocate
+from ...kernels.dtypes import arithmetic
+from ...kernels.layout import Layout
+from ...matrix.matrix import Matrix, Parameter, wrap
+from ...nn.description import options_of
+from ...nn.layer import Layer
+from ...nn.losses import Loss
+from ...optim.optimizer import Optimizer
+from ...optim.result import StepResult
+from ..step import TrainingStep, as_batch
+from .communicator import Communicator
 
 _TARGETS = "the first batch's targets (give every rank the same data, and each takes its share)"
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.protocol import Device
-from ..devices.runtime.memory import copy, dense_copy
-from ..devices.runtime.view import View, allocate
-from ..kernels.dtypes import FLOAT32, UINT8, Array
-from ..kernels.layout import Layout
-from ..optim.distributed.packing import run_of
-from ..optim.distributed.ranks import MESSAGE
+from ...devices.protocol import Device
+from ...devices.runtime.memory import copy, dense_copy
+from ...devices.runtime.view import View, allocate
+from ...kernels.dtypes import FLOAT32, UINT8, Array
+from ...kernels.layout import Layout
+from ...optim.distributed.packing import run_of
+from ...optim.distributed.ranks import MESSAGE
 from . import endings
 from .meetings import Meetings
 

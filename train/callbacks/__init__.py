@@ -1,0 +1,1 @@
+"""The built-in callbacks of a training session."""
