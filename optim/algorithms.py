@@ -1,4 +1,4 @@
-"""The built-in optimizers: a rule from the kernels, with PyTorch's option names and defaults."""
+"""The built-in optimizers, with PyTorch's option names and defaults. Each is written as a user's own would be."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from ..devices.runtime.checks import check_number
-from ..kernels.update.rules import AdagradRule, AdamRule, LionRule, RMSpropRule, SGDRule
+from ..kernels.ir.graph import Value, sqrt
+from ..kernels.math.functions import sign
+from ..kernels.update.rules import AdamRule, lerp, same_switches
 from .optimizer import Optimizer
 
 
@@ -46,10 +48,15 @@ class AdamW(Adam):
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
 
 
-class SGD(SGDRule, Optimizer):
-    """Gradient descent, with `torch.optim.SGD`'s momentum, dampening and Nesterov option."""
+class SGD(Optimizer):
+    """Gradient descent, with `torch.optim.SGD`'s momentum, dampening and Nesterov option.
+
+    The momentum is Polyak's (1964) or Nesterov's, as Sutskever and others (2013) write it.
+    """
 
     defaults: ClassVar[Mapping[str, Any]] = {"momentum": 0.0, "dampening": 0.0, "nesterov": False}
+    # The first buffer is the gradient, undamped, whenever momentum is switched on.
+    counts_from_state = True
 
     def __init__(
         self,
@@ -72,11 +79,33 @@ class SGD(SGDRule, Optimizer):
                 f"expected a momentum above 0 and no dampening"
             )
 
+    @staticmethod
+    @same_switches
+    def coefficients(options: Mapping[str, Any], step: int) -> Mapping[str, float | bool]:
+        return {
+            "lr": options["lr"],
+            "momentum": options["momentum"],
+            "gain": 1.0 if step == 1 else 1 - options["dampening"],
+            "has_momentum": options["momentum"] != 0,
+            "nesterov": options["nesterov"],
+        }
 
-class RMSprop(RMSpropRule, Optimizer):
-    """RMSprop, with `torch.optim.RMSprop`'s formulas."""
+    @staticmethod
+    def update(p: Value, g: Value, state: Any, c: Any) -> Any:
+        if c.has_momentum:
+            state.momentum_buffer = c.momentum * state.momentum_buffer + c.gain * g
+            g = g + c.momentum * state.momentum_buffer if c.nesterov else state.momentum_buffer
+        return p - c.lr * g
+
+
+class RMSprop(Optimizer):
+    """RMSprop, with `torch.optim.RMSprop`'s formulas.
+
+    From Tieleman and Hinton (2012), with the centred form of Graves (2013).
+    """
 
     defaults: ClassVar[Mapping[str, Any]] = {"alpha": 0.99, "eps": 1e-8, "momentum": 0.0, "centered": False}
+    squares = ("square_avg",)
 
     def __init__(
         self,
@@ -101,11 +130,32 @@ class RMSprop(RMSpropRule, Optimizer):
                 f"the variance is a difference of two moments, which rounding can make negative"
             )
 
+    @staticmethod
+    @same_switches
+    def coefficients(options: Mapping[str, Any], step: int) -> Mapping[str, float | bool]:
+        given = {name: options[name] for name in ("lr", "alpha", "eps", "momentum", "centered")}
+        return given | {"gain": 1 - options["alpha"], "has_momentum": options["momentum"] != 0}
 
-class Adagrad(AdagradRule, Optimizer):
-    """Adagrad, with `torch.optim.Adagrad`'s formulas."""
+    @staticmethod
+    def update(p: Value, g: Value, state: Any, c: Any) -> Any:
+        state.square_avg = variance = c.alpha * state.square_avg + c.gain * g * g
+        if c.centered:
+            state.grad_avg = mean = lerp(state.grad_avg, g, c.gain)
+            variance = variance - mean * mean
+        direction = g / (sqrt(variance) + c.eps)
+        if c.has_momentum:
+            state.momentum_buffer = direction = c.momentum * state.momentum_buffer + direction
+        return p - c.lr * direction
+
+
+class Adagrad(Optimizer):
+    """Adagrad, with `torch.optim.Adagrad`'s formulas.
+
+    From Duchi, Hazan and Singer (2011).
+    """
 
     defaults: ClassVar[Mapping[str, Any]] = {"lr_decay": 0.0, "initial_accumulator_value": 0.0, "eps": 1e-10}
+    squares = ("sum",)
 
     def __init__(
         self,
@@ -120,9 +170,26 @@ class Adagrad(AdagradRule, Optimizer):
         options |= {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value, "eps": eps}
         super().__init__(params, lr, weight_decay=weight_decay, **options)
 
+    @staticmethod
+    @same_switches
+    def coefficients(options: Mapping[str, Any], step: int) -> Mapping[str, float | bool]:
+        return {
+            "lr": options["lr"] / (1 + (step - 1) * options["lr_decay"]),
+            "initial": options["initial_accumulator_value"] if step == 1 else 0.0,
+            "eps": options["eps"],
+        }
 
-class Lion(LionRule, Optimizer):
-    """Lion, which steps by the sign of its momentum. Its weight decay is decoupled."""
+    @staticmethod
+    def update(p: Value, g: Value, state: Any, c: Any) -> Any:
+        state.sum = state.sum + c.initial + g * g
+        return p - g / (sqrt(state.sum) + c.eps) * c.lr
+
+
+class Lion(Optimizer):
+    """Lion, which steps by the sign of its momentum. Its weight decay is decoupled.
+
+    From Chen and others (2023).
+    """
 
     defaults: ClassVar[Mapping[str, Any]] = {"betas": (0.9, 0.99), "decoupled_weight_decay": True}
 
@@ -135,3 +202,14 @@ class Lion(LionRule, Optimizer):
         **options: Any,
     ) -> None:
         super().__init__(params, lr, betas=betas, weight_decay=weight_decay, **options)
+
+    @staticmethod
+    @same_switches
+    def coefficients(options: Mapping[str, Any], step: int) -> Mapping[str, float | bool]:
+        return {"lr": options["lr"], "gain1": 1 - options["betas"][0], "gain2": 1 - options["betas"][1]}
+
+    @staticmethod
+    def update(p: Value, g: Value, state: Any, c: Any) -> Any:
+        direction = sign(lerp(state.exp_avg, g, c.gain1))
+        state.exp_avg = lerp(state.exp_avg, g, c.gain2)
+        return p - c.lr * direction

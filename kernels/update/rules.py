@@ -1,17 +1,26 @@
-"""Update rules. Each is written once here, for every device and dtype."""
+"""What an update rule is, and Adam's. That one lies below the optimizers because every device supplies it."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from math import sqrt as host_sqrt
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from ..ir.graph import Value, sqrt, where
-from ..math.functions import maximum, sign
+from ..math.functions import maximum
 
 _HOOKS = {"coefficients": ("options", "step"), "update": ("p", "g", "state", "c"), "check": ("options",)}
+
+
+Hook = TypeVar("Hook", bound=Callable[..., Any])
+
+
+def same_switches(coefficients: Hook) -> Hook:
+    """Marks a `coefficients` whose names and bools follow from the options alone, so a step need not check them."""
+    vars(coefficients)["has_same_switches"] = True
+    return coefficients
 
 
 class Rule:
@@ -38,6 +47,7 @@ class Rule:
                 ) from None
 
     @staticmethod
+    @same_switches
     def coefficients(options: Mapping[str, Any], step: int) -> Mapping[str, float | bool]:
         """Runs on the host, in float64, before each step; `step` counts from 1.
 
@@ -57,6 +67,7 @@ class AdamRule(Rule):
     squares = ("exp_avg_sq", "max_exp_avg_sq")
 
     @staticmethod
+    @same_switches
     def coefficients(options: Mapping[str, Any], step: int) -> Mapping[str, float | bool]:
         beta1, beta2 = options["betas"]
         return {
@@ -76,85 +87,6 @@ class AdamRule(Rule):
         if c.amsgrad:
             v = state.max_exp_avg_sq = maximum(state.max_exp_avg_sq, v)
         return p - m / (sqrt(v) * c.unbias2 + c.eps) * c.step_size
-
-
-class SGDRule(Rule):
-    """Gradient descent with Polyak's (1964) or Nesterov's momentum, as Sutskever and others (2013) write it."""
-
-    # The first buffer is the gradient, undamped, whenever momentum is switched on.
-    counts_from_state = True
-
-    @staticmethod
-    def coefficients(options: Mapping[str, Any], step: int) -> Mapping[str, float | bool]:
-        return {
-            "lr": options["lr"],
-            "momentum": options["momentum"],
-            "gain": 1.0 if step == 1 else 1 - options["dampening"],
-            "has_momentum": options["momentum"] != 0,
-            "nesterov": options["nesterov"],
-        }
-
-    @staticmethod
-    def update(p: Value, g: Value, state: Any, c: Any) -> Any:
-        if c.has_momentum:
-            state.momentum_buffer = c.momentum * state.momentum_buffer + c.gain * g
-            g = g + c.momentum * state.momentum_buffer if c.nesterov else state.momentum_buffer
-        return p - c.lr * g
-
-
-class RMSpropRule(Rule):
-    """Tieleman and Hinton (2012), with the centred form of Graves (2013)."""
-
-    squares = ("square_avg",)
-
-    @staticmethod
-    def coefficients(options: Mapping[str, Any], step: int) -> Mapping[str, float | bool]:
-        given = {name: options[name] for name in ("lr", "alpha", "eps", "momentum", "centered")}
-        return given | {"gain": 1 - options["alpha"], "has_momentum": options["momentum"] != 0}
-
-    @staticmethod
-    def update(p: Value, g: Value, state: Any, c: Any) -> Any:
-        state.square_avg = variance = c.alpha * state.square_avg + c.gain * g * g
-        if c.centered:
-            state.grad_avg = mean = lerp(state.grad_avg, g, c.gain)
-            variance = variance - mean * mean
-        direction = g / (sqrt(variance) + c.eps)
-        if c.has_momentum:
-            state.momentum_buffer = direction = c.momentum * state.momentum_buffer + direction
-        return p - c.lr * direction
-
-
-class AdagradRule(Rule):
-    """Duchi, Hazan and Singer (2011)."""
-
-    squares = ("sum",)
-
-    @staticmethod
-    def coefficients(options: Mapping[str, Any], step: int) -> Mapping[str, float | bool]:
-        return {
-            "lr": options["lr"] / (1 + (step - 1) * options["lr_decay"]),
-            "initial": options["initial_accumulator_value"] if step == 1 else 0.0,
-            "eps": options["eps"],
-        }
-
-    @staticmethod
-    def update(p: Value, g: Value, state: Any, c: Any) -> Any:
-        state.sum = state.sum + c.initial + g * g
-        return p - g / (sqrt(state.sum) + c.eps) * c.lr
-
-
-class LionRule(Rule):
-    """Chen and others (2023)."""
-
-    @staticmethod
-    def coefficients(options: Mapping[str, Any], step: int) -> Mapping[str, float | bool]:
-        return {"lr": options["lr"], "gain1": 1 - options["betas"][0], "gain2": 1 - options["betas"][1]}
-
-    @staticmethod
-    def update(p: Value, g: Value, state: Any, c: Any) -> Any:
-        direction = sign(lerp(state.exp_avg, g, c.gain1))
-        state.exp_avg = lerp(state.exp_avg, g, c.gain2)
-        return p - c.lr * direction
 
 
 def lerp(start: Value, end: Value, weight: Value) -> Value:

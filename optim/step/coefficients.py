@@ -48,8 +48,9 @@ class Cohort:
         self._now: object = None
         self._head: list[float] = []
         self._is_noisy = _is_noisy(group._options)
-        # The built-in rules give floats, and switches that follow from the options alone, so those need no check.
-        given = rule.coefficients(group._options, steps + 1) if rule.coefficients.__module__ == Rule.__module__ else {}
+        # Plain floats and switches that never change need no check at later steps.
+        is_marked = hasattr(rule.coefficients, "has_same_switches")
+        given = rule.coefficients(group._options, steps + 1) if is_marked else {}
         self._is_quick = bool(given) and all(type(value) in (float, bool) for value in given.values())
 
     def row(self, taken: int, now: Conditions) -> list[float] | None:

@@ -225,7 +225,7 @@ def variables() -> list[Item]:
     """Tercet's own that the source names, and those of VARIABLES that it still reads."""
     root, found = Path(__file__).resolve().parents[2], set()
     folders = [path.parent for path in root.glob("*/__init__.py") if path.parent.name not in ("tests", "benchmarks")]
-    for path in (path for folder in folders for path in folder.glob("*.py")):
+    for path in (path for folder in folders for path in folder.rglob("*.py")):
         if "environ" in (source := path.read_text(encoding="utf-8")):
             found.update(re.findall(r'"([A-Z][A-Z_0-9]+)"', source))
     undescribed = sorted(name for name in found if name.startswith("TERCET_") and name not in VARIABLES)

@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import re
 import weakref
 from collections import defaultdict
 
@@ -396,3 +397,11 @@ def test_state_dict_hooks_see_the_saved_form_and_may_replace_it():
     opt.state.clear()
     opt.load_state_dict(saved)
     assert calls == ["saving", before]
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD"])
+def test_a_pickle_names_only_the_public_module_so_that_files_may_move(name):
+    weight = torch.ones(300, requires_grad=True)
+    weight.grad, opt = torch.ones(300), getattr(pytorch, name)([weight], state_dtype="int8", max_grad_norm=1.0)
+    opt.step()
+    assert set(re.findall(rb"c(tercet[\w.]*)\n", pickle.dumps(opt, protocol=2))) == {b"tercet.optim.pytorch"}
