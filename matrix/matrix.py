@@ -250,7 +250,7 @@ class Matrix:
         if type(value) in NUMBERS:
             fill(target, bits_of_number(value, target.layout.dtype, "value"))
             return
-        if isinstance(value, Matrix) and value._view.device is target.device:
+        if isinstance(value, Matrix) and value.device is target.device and value.dtype in SUPPORTED:
             source = value._view
         elif is_device_array(value):
             source = view_of(value, "value", self.device)

@@ -18,7 +18,7 @@ from .recording import current as _recording
 from .recording import submit
 from .view import View, no_float64
 
-_MOST_PLANS, _MOST_COMMANDS = 4096, 16
+_MOST_PLANS, _MOST_COMMANDS = 512, 16
 _new, _address = tuple.__new__, itemgetter(1)
 
 
@@ -67,7 +67,10 @@ class LaunchPlan:
         command()
 
     def run_again(self, key: tuple[Any, ...]) -> bool:
-        """Run the command that is kept under this key, if any. The caller then need not check those addresses again."""
+        """Run the command that is kept under this key, if any. The caller then need not check those addresses again.
+
+        That holds only where every launch of the definition goes through the same checks.
+        """
         command = self.commands.get(key)
         if command is None or _recording.commands is not None:
             return False

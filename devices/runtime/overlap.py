@@ -26,7 +26,7 @@ def address_space(view: View) -> Hashable:
 
 
 def byte_range(view: View) -> tuple[int, int]:
-    low, high = view.layout.extent
+    low, high = _extent(view.layout)
     return view.buffer.address + low, view.buffer.address + high
 
 
@@ -55,8 +55,8 @@ def _phantom(view: View) -> Array:
 
 def overlaps(a: View, b: View) -> bool:
     """Exact, except that strides too tangled to solve quickly count as overlapping."""
-    (a_low, a_high), (b_low, b_high), distance = _extent(a[2]), _extent(b[2]), b[1][1] - a[1][1]
-    if max(a_low, b_low + distance) >= min(a_high, b_high + distance) or address_space(a) != address_space(b):
+    (a_low, a_high), (b_low, b_high) = byte_range(a), byte_range(b)
+    if max(a_low, b_low) >= min(a_high, b_high) or address_space(a) != address_space(b):
         return False
     try:
         return bool(np.shares_memory(_phantom(a), _phantom(b), _SOLVER_WORK))  # type: ignore[arg-type]

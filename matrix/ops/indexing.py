@@ -45,10 +45,10 @@ def _is_integer(index: object) -> bool:
 def _entries(index: Any, shape: Shape) -> Sequence[Any]:
     """A checked index as Python's integers, slices and None, with slices in place of `...`."""
     items = list(index) if isinstance(index, tuple) else [index]
-    at, spare = None, len(shape)
+    ellipses, spare = [], len(shape)
     for position, item in enumerate(items):
         if item is Ellipsis:
-            at, spare = position, spare if at is None else -1
+            ellipses.append(position)
         elif item is not None:
             spare -= 1
             if type(item) is not slice and type(item) is not int:
@@ -58,9 +58,9 @@ def _entries(index: Any, shape: Shape) -> Sequence[Any]:
                         f"numbers can only be the whole index of a read, and tercet.where takes the place of a mask"
                     )
                 items[position] = operator.index(item)
-    if spare < 0:
+    if spare < 0 or len(ellipses) > 1:
         raise IndexError(f"index: got {index!r} for shape {shape}, expected at most one entry an axis and one ...")
-    if at is not None:
+    for at in ellipses:
         items[at : at + 1] = [slice(None)] * spare
     return items
 

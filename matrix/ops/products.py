@@ -27,9 +27,9 @@ _new = tuple.__new__
 
 
 @cache
-def _product(a: DType, b: DType, compute: DType, stored: DType, adds_bias: bool) -> Contract:
+def _product(a: DType, b: DType, compute: DType, stored: DType, bias: DType | None) -> Contract:
     def epilogue(trace: Trace, total: Value) -> None:
-        trace.stream(stored).store(total + trace.stream(stored).load() if adds_bias else total)
+        trace.stream(stored).store(total if bias is None else total + trace.stream(bias).load())
 
     return Contract(a, b, compute, epilogue)
 
@@ -60,7 +60,7 @@ def _plan_product(
     matrices, columns = math.prod(b.shape[: -k_axes - 1]), b.shape[-1]
     sums = Layout.dense((partials or result).dtype, (parts * matrices, result.size // matrices // columns, columns))
     streams = [sums] if bias is None or partials else [sums, bias.broadcast(sums.shape)]
-    definition = _product(a.dtype, b.dtype, compute, sums.dtype, len(streams) > 1)
+    definition = _product(a.dtype, b.dtype, compute, sums.dtype, streams[1].dtype if streams[1:] else None)
     plan = prepare(definition, device, (a, b, *streams), (row_axes, k_axes, part_depth))
     return _Product(result, partials, plan, result.size * depth >= _VENDOR_PRODUCTS, result.nbytes)
 
@@ -92,6 +92,10 @@ def tensordot(a: View, b: View, bias: View | None = None) -> View:
 
     The operands may have any strides, so a window view of an image needs no unfolded copy.
     """
+    if bias is not None:
+        check_same_device(bias, "the bias", a, "the input")
+        if bias.layout.shape not in (b.layout.shape[-1:], (1,), ()):
+            raise ValueError(f"the bias: got shape {bias.layout.shape}, expected {b.layout.shape[-1:]}")
     product = _plan_tensordot(a.layout, b.layout, bias and bias.layout, a.device)
     return _multiply(product, a, b, allocate(a.device, product.result), bias)
 

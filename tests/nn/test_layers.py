@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tercet
 from tercet import Matrix, nn
 from tests.arrays import FLOATS, assert_close, assert_same_bits, normal
 from tests.backends import need, on
@@ -262,3 +263,19 @@ def test_a_whole_network_agrees_and_its_weights_load_both_ways():
     assert_matches(ours.eval()(x), theirs.eval()(tensor(x)), "float64")
     # Rounding errors grow through nine layers.
     compare_layers(ours.train(), theirs.train(), x.shape, "numpy", "float64", tolerance=1e-12)
+
+
+@pytest.mark.parametrize("channels", [2, 2100], ids=["one sum", "a sum in parts"])
+def test_a_convolutions_replaced_bias_is_read_as_it_is_or_refused(channels):
+    layer, x = nn.Conv2d(channels, 3, 1, device="numpy"), Matrix.ones((1, channels, 1, 1), device="numpy")
+    layer.weight[...] = 1
+    for dtype in ("float64", "float16"):
+        layer.bias = tercet.Parameter(np.arange(3.0), dtype, "numpy")
+        assert layer(x).dtype == "float32" and layer(x).reshape(3).tolist() == [channels + n for n in range(3)]
+    for length, device, message in (
+        (2, "numpy", r"the bias: got shape \(2,\)"),
+        (3, "cpu", "bias is on device cpu"),
+    ):
+        layer.bias = tercet.Parameter(np.ones(length), "float32", device)
+        with pytest.raises(ValueError, match=message):
+            layer(x)
