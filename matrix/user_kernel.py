@@ -109,7 +109,7 @@ class FusedKernel:
         self._operation = _Traced(function)
         self._reduce = reduce
         self._reductions: dict[tuple[Kind, ...], tuple[Reduction, list[DType]]] = {}
-        weakref.finalize(self, _drop_plans, self._operation._definitions, self._reductions)
+        weakref.finalize(self, _drop_plans, self._operation._definitions, self._reductions).atexit = False
         update_wrapper(self, function)
 
     def _operands(self, args: Sequence[Any], kwargs: dict[str, Any], outs: Sequence[Any] = ()) -> list[Any]:
