@@ -58,10 +58,10 @@ def speed(world: Communicator, folder: str, rounds: str, steps: str) -> dict[str
     order = list(contenders)
     for _ in range(1 + int(rounds)):
         for name in order:
-            world._ranks.meet("a turn")
+            world._ranks.rendezvous("a turn")
             start = time.perf_counter()
             time_calls(contenders[name], 1)
-            slowest = max(row[0] for row in world._ranks.meet("its end", time.perf_counter() - start))
+            slowest = max(row[0] for row in world._ranks.rendezvous("its end", time.perf_counter() - start))
             times[name].append(slowest * training.EPOCH / count)
         order.append(order.pop(0))
     notes[TERCET] = f"two ranks of one thread: an epoch, from turns of {count} steps"
@@ -85,7 +85,7 @@ def memory(world: Communicator, folder: str, model: str, mode: str) -> dict[str,
     for _ in range(3):
         optimizer.step(gradients)
     tercet.save(Path(folder, "run.safetensors"), weights, optimizer)
-    peak, state = np.max(world._ranks.meet("the end", _resident("VmHWM") - before, optimizer.nbytes), axis=0)[:2]
+    peak, state = np.max(world._ranks.rendezvous("the end", _resident("VmHWM") - before, optimizer.nbytes), axis=0)[:2]
     return {"peak": peak / models.count(shapes), "state": state / models.count(shapes)}
 
 

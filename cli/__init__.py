@@ -19,8 +19,8 @@ from .. import __version__
 from ..devices import DeviceError
 from ..train.mpi import aborts
 from ..train.mpi.communicator import launched_ranks
-from ..train.mpi.endings import end_job, rank_of_process
-from ..train.mpi.meetings import RankError
+from ..train.mpi.rendezvous import RankError
+from ..train.mpi.shutdown import end_job, rank_of_process
 from . import average, conformance, convert, demo, devices, evaluate, inspect, ranks, train
 
 _COMMANDS = (devices, demo, train, evaluate, conformance, inspect, convert, average)

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..devices import Device, DeviceError
-from ..devices.registry import get_device, survey_backends
+from ..devices.registry import get_device, scan_devices
 
 if TYPE_CHECKING:
     from ..conformance import Case, Result
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _open(names: Sequence[str] | None) -> tuple[list[Device], dict[str, str]]:
     try:
-        found = list(survey_backends()) if names is None else [(name, get_device(name)) for name in names]
+        found = list(scan_devices()) if names is None else [(name, get_device(name)) for name in names]
     except (DeviceError, ValueError):
         raise
     except Exception as error:

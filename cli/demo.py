@@ -11,7 +11,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from ..devices import Device, DeviceError
-from ..devices.registry import get_device, survey_backends
+from ..devices.registry import get_device, scan_devices
 
 if TYPE_CHECKING:
     from ..conformance.runs import Run
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ..conformance.runs import CLASSES, RUNS
 
-    found = dict(survey_backends()) if arguments.device is None else {"": get_device(arguments.device)}
+    found = dict(scan_devices()) if arguments.device is None else {"": get_device(arguments.device)}
     print(f"Telling {CLASSES} kinds of stroke apart in noisy images, with Adam. The first epoch compiles.\n")
     header = "device", "model", "first epoch", "the rest", "accuracy", "checksum", "expected", "bits"
     print(_LINE.format(*header), flush=True)

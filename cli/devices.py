@@ -10,7 +10,7 @@ from typing import Any
 
 from ..devices import Device, DeviceError
 from ..devices.backends.cpu import CpuDevice
-from ..devices.registry import get_device, survey_backends
+from ..devices.registry import get_device, scan_devices
 from ..kernels.dtypes import FLOAT64, FLOATS
 
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    entries = [_describe(name, found) for name, found in survey_backends()]
+    entries = [_describe(name, found) for name, found in scan_devices()]
     automatic = _automatic()
     if arguments.json:
         print(json.dumps({"devices": entries, "auto": automatic}, indent=2))

@@ -19,7 +19,7 @@ from ..kernels.layout import Shape
 from ..matrix.matrix import Matrix
 from ..nn import Layer, Loss, NLLLoss
 from ..train import archive, recipes
-from ..train.mpi.endings import rank_of_process
+from ..train.mpi.shutdown import rank_of_process
 from ..train.recipes.batches import Examples
 from .settings import Settings
 

@@ -57,9 +57,9 @@ def downloading_once(communicator: Communicator | None, data: str) -> Iterator[N
     if communicator is None:
         yield
         return
-    is_named = any(row[0] for row in communicator._ranks.meet("finding the data", not os.path.exists(data)))
+    is_named = any(row[0] for row in communicator._ranks.rendezvous("finding the data", not os.path.exists(data)))
     if is_named and communicator.rank:
-        communicator._ranks.meet("reading the data")
+        communicator._ranks.rendezvous("reading the data")
     yield
     if is_named and not communicator.rank:
-        communicator._ranks.meet("reading the data")
+        communicator._ranks.rendezvous("reading the data")

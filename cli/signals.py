@@ -73,6 +73,6 @@ class StopSignals:
         """Raise if a signal has come, to any rank."""
         status: float = self._status
         if self._communicator is not None:
-            status = max(row[0] for row in self._communicator._ranks.meet("the end of an epoch", status))
+            status = max(row[0] for row in self._communicator._ranks.rendezvous("the end of an epoch", status))
         if interrupt := aborts.interrupt_for(status):
             raise interrupt

@@ -95,7 +95,7 @@ def _run(arguments: argparse.Namespace, communicator: Communicator | None, signa
         # Paths may differ between machines.
         facts = {name: repr(value) for name, value in record.items() if name not in ("data", "model", "start")}
         facts |= {"--resume": str(is_resumed), "the test data's checksum": _checksum(task.test)}
-        communicator._ranks.agree("starting", facts)
+        communicator._ranks.check_agreement("starting", facts)
 
     sample = task.train.x.shape[1:]
     with TrainingSession(

@@ -76,7 +76,7 @@ class AdamKernel:
         self._check(dict(zip(written, outputs)), gradient)
 
         spec = self._spec._replace(
-            signature=signature, gradient=gradient.layout.dtype, keeper=None if master is None else "master"
+            signature=signature, gradient=gradient.layout.dtype, master=None if master is None else "master"
         )
         table = allocate(self.device, Layout.dense(INT64, (len(row),)))
         self.device.write(table.buffer, row_packer(spec.state, len(row))(row))

@@ -90,7 +90,7 @@ def opened_devices() -> list[Device]:
     return list(_opened.values())
 
 
-def survey_backends() -> Iterator[tuple[str, Device | DeviceError]]:
+def scan_devices() -> Iterator[tuple[str, Device | DeviceError]]:
     """Every device by name, or why it or its whole back end is unusable."""
     for name, backend in _backends().items():
         try:
@@ -108,7 +108,7 @@ def survey_backends() -> Iterator[tuple[str, Device | DeviceError]]:
 
 def list_devices() -> list[Device]:
     """The usable devices. `tercet devices` also says why the others are not."""
-    return [device for _, device in survey_backends() if not isinstance(device, DeviceError)]
+    return [device for _, device in scan_devices() if not isinstance(device, DeviceError)]
 
 
 def get_device(name: str | Device | None = "auto", *, reproducible: bool = False) -> Device:

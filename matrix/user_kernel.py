@@ -176,7 +176,7 @@ class FusedKernel:
         operands = self._operands(args, kwargs)
         info = next(item for item in operands if type(item) is View).device.info
         if self._reduce is None:
-            _, definition, plan, *_ = self._operation.recipe(operands, None)
+            _, definition, plan, *_ = self._operation.dispatch(operands, None)
             generated: Kernel = plan.kernel if plan else definition.map.kernel()
         else:
             generated = self._reduction(operands)[0].only.kernel()

@@ -14,9 +14,9 @@ from .options import COMMON, Group, merged
 from .result import StepResult
 from .schedules import Schedule, check_schedule
 from .step.coefficients import Conditions
-from .step.guard import Limits
+from .step.norm import Limits
+from .step.parameters import ParameterEntry, is_array, mismatched_names, named
 from .step.stepper import Stepper
-from .step.tracked import Tracked, is_array, mismatched_names, named
 
 _DEFAULT: Any = object()
 _ARGUMENTS = ("params", "seed", "shard_state")
@@ -73,7 +73,7 @@ class Optimizer(Rule):
         given = options if lr is _DEFAULT else {"lr": lr, **options}
         self._defaults = merged({**COMMON, **self.defaults}, given, type(self).__name__)
         self.check(self._defaults)
-        self._usual = Conditions(check_count(seed, "seed"), Limits())
+        self._conditions = Conditions(check_count(seed, "seed"), Limits())
         self.max_grad_norm, self.skip_nonfinite, self.schedule = max_grad_norm, skip_nonfinite, schedule
         self._groups: list[Group] = []
         self._names: dict[str, None] = {}
@@ -101,22 +101,22 @@ class Optimizer(Rule):
     @property
     def max_grad_norm(self) -> float | None:
         """Gradients are scaled down to this global L2 norm. With `math.inf` the norm is only reported."""
-        return self._usual.limits.max_grad_norm
+        return self._conditions.limits.max_grad_norm
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
         limit = None if value is None else check_number(value, "max_grad_norm", above=True, below=False)
-        self._usual = self._usual._replace(limits=self._usual.limits._replace(max_grad_norm=limit))
+        self._conditions = self._conditions._replace(limits=self._conditions.limits._replace(max_grad_norm=limit))
 
     @property
     def skip_nonfinite(self) -> bool:
         """Whether a step with an infinite or NaN gradient changes nothing."""
-        return self._usual.limits.skip_nonfinite
+        return self._conditions.limits.skip_nonfinite
 
     @skip_nonfinite.setter
     def skip_nonfinite(self, value: bool) -> None:
-        limits = self._usual.limits._replace(skip_nonfinite=check_flag(value, "skip_nonfinite"))
-        self._usual = self._usual._replace(limits=limits)
+        limits = self._conditions.limits._replace(skip_nonfinite=check_flag(value, "skip_nonfinite"))
+        self._conditions = self._conditions._replace(limits=limits)
 
     @property
     def schedule(self) -> Schedule | None:
@@ -160,8 +160,8 @@ class Optimizer(Rule):
                 names[name] = None
             group = Group(owner, merged(self._defaults, options, owner), self.check, tuple(name for name, _ in pairs))
             groups.append(group)
-            added += [Tracked(name, array, group) for name, array in pairs]
-        self._stepper.add(added, self._usual)
+            added += [ParameterEntry(name, array, group) for name, array in pairs]
+        self._stepper.add(added, self._conditions)
         self._groups += groups
         self._names |= names
 
@@ -172,16 +172,20 @@ class Optimizer(Rule):
         `.grad` is used. The gradients arrive multiplied by `grad_scale`, and are never written to.
         With a communicator they are means over this rank's `samples`; without that count the ranks weigh the same.
         """
-        now, stepper = self._usual, self._stepper
+        conditions, stepper = self._conditions, self._stepper
         if type(grad_scale) is not float or grad_scale != 1.0:
-            now = Conditions(now.seed, now.limits, check_number(grad_scale, "grad_scale", *_SCALES, below=False))
+            conditions = Conditions(
+                conditions.seed, conditions.limits, check_number(grad_scale, "grad_scale", *_SCALES, below=False)
+            )
         if self._schedule is not None:
             factor = check_number(self._schedule(steps := stepper.steps), f"the schedule's factor for step {steps}")
-            now = Conditions(now.seed, now.limits, now.grad_scale, factor)
+            conditions = Conditions(conditions.seed, conditions.limits, conditions.grad_scale, factor)
         gradients = grads if type(grads) is list else self._gradient_list(grads)
         if len(gradients) != len(stepper.parameters):
             raise ValueError(f"grads: got {len(gradients)}, expected {len(stepper.parameters)}, one for each parameter")
-        return stepper.step(gradients, now, None if samples is None else check_count(samples, "samples", 0, 2**40))
+        return stepper.step(
+            gradients, conditions, None if samples is None else check_count(samples, "samples", 0, 2**40)
+        )
 
     def zero_grad(self) -> None:
         """Set the `.grad` of every parameter that has one to None."""
@@ -202,7 +206,7 @@ class Optimizer(Rule):
         state.restore(self, state_dict)
 
     def _saving(self) -> AbstractContextManager[bool]:
-        self._stepper.settle(self._usual)
+        self._stepper.settle(self._conditions)
         return self._stepper.saving()
 
     def _loading(self) -> AbstractContextManager[None]:

@@ -9,7 +9,7 @@ from ..devices.runtime.checks import check_count, check_number
 from ..devices.runtime.signals import Interrupts
 from .optimizer import Optimizer
 from .result import StepResult
-from .step.tracked import mismatched_names
+from .step.parameters import mismatched_names
 
 _LEAST, _MOST = 2.0**-64, 2.0**64
 

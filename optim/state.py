@@ -17,8 +17,8 @@ from ..kernels.update.fused import coefficient_row, state_names
 from . import schedules
 from .options import Group, merged
 from .step.coefficients import Conditions
-from .step.guard import Limits
-from .step.tracked import SCALES, Tracked, allocate_state, is_array, listing, mismatched_names
+from .step.norm import Limits
+from .step.parameters import SCALES, ParameterEntry, allocate_state, is_array, listing, mismatched_names
 
 if TYPE_CHECKING:
     from .optimizer import Optimizer
@@ -27,13 +27,13 @@ _KEYS = ("optimizer", "steps", "seed", "max_grad_norm", "skip_nonfinite", "sched
 
 
 def export(optimizer: Optimizer, copy: bool) -> dict[str, Any]:
-    stepper, now = optimizer._stepper, optimizer._usual
-    stepper.settle(now)
+    stepper, conditions = optimizer._stepper, optimizer._conditions
+    stepper.settle(conditions)
     return {
         "optimizer": type(optimizer).__name__,
         "steps": stepper.steps,
-        "seed": now.seed,
-        **now.limits._asdict(),
+        "seed": conditions.seed,
+        **conditions.limits._asdict(),
         "schedule": schedules.describe(optimizer.schedule),
         "groups": [{"params": list(group.names), **group} for group in optimizer.groups],
         "state": {p.name: {"step": p.steps} | arrays for p, arrays in zip(stepper.parameters, stepper.arrays(copy))},
@@ -80,13 +80,15 @@ def _group_options(optimizer: Optimizer, saved_groups: Any) -> list[dict[str, An
     return [of(group) for group in optimizer.groups]
 
 
-def _layouts(parameter: Tracked, needed: tuple[str, ...], saved: Mapping[str, Any], options: Any) -> dict[str, Layout]:
+def _layouts(
+    parameter: ParameterEntry, needed: tuple[str, ...], saved: Mapping[str, Any], options: Any
+) -> dict[str, Layout]:
     """The state that is needed, and any that options which are now off have left behind."""
     spare = [str(n) for n in saved if n not in ("step", "master", "residual", *needed) and not str(n).endswith(SCALES)]
     return parameter.state_layouts([*needed, *spare], options)
 
 
-def _problems(parameter: Tracked, layouts: Mapping[str, Layout], saved: Mapping[str, Any]) -> list[str]:
+def _problems(parameter: ParameterEntry, layouts: Mapping[str, Layout], saved: Mapping[str, Any]) -> list[str]:
     if saved.keys() != {"step", *layouts}:
         return [f"{parameter.label} ({mismatched_names(['step', *layouts], saved)})"]
     problems = []
@@ -100,7 +102,7 @@ def _problems(parameter: Tracked, layouts: Mapping[str, Layout], saved: Mapping[
     return problems
 
 
-def _sources(parameters: Sequence[Tracked], saved: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+def _sources(parameters: Sequence[ParameterEntry], saved: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
     """The saved arrays by parameter and name, such that copying them into the state can no longer go wrong."""
     arrays, views = {}, {}
     for parameter in parameters:
@@ -153,7 +155,7 @@ def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
 
     with Interrupts():
         stepper.set_steps(steps)
-        optimizer._usual, optimizer.schedule = usual, schedule
+        optimizer._conditions, optimizer.schedule = usual, schedule
         for group in optimizer.groups:
             group._options = options[id(group)]
         for parameter, count, layouts, added in zip(stepper.parameters, counts, wanted, fresh):

@@ -3,7 +3,7 @@
 from .callbacks.control import Checkpoint, EarlyStopping
 from .callbacks.reports import CsvLog, LossPlot, ProgressBar
 from .mpi.communicator import Communicator
-from .mpi.meetings import RankError
+from .mpi.rendezvous import RankError
 from .state import State
 
 __all__ = ["Checkpoint", "Communicator", "CsvLog", "EarlyStopping", "LossPlot", "ProgressBar", "RankError", "State"]

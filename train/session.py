@@ -22,8 +22,8 @@ from ..optim.result import StepResult
 from . import sizes
 from .feed import Feed, items_of
 from .mpi.communicator import Communicator
-from .mpi.endings import TRAINING_THREAD
-from .mpi.meetings import summary
+from .mpi.rendezvous import summary
+from .mpi.shutdown import TRAINING_THREAD
 from .mpi.step import ParallelStep
 from .state import Callback, State
 from .step import TrainingStep

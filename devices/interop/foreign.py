@@ -94,7 +94,7 @@ def _adopt_dlpack(array: Any, near: Device | None) -> View:
             device, capsule = _host(near), dlpack.request(array, None)
         elif kind in (dlpack.CUDA, dlpack.CUDA_MANAGED):
             device = open_device("cuda", index)
-            with device.turn as stream:  # type: ignore[attr-defined]
+            with device.guard as stream:  # type: ignore[attr-defined]
                 capsule = dlpack.request(array, stream.ptr or 1)
         else:
             raise ValueError(f"got an array on DLPack device type {int(kind)}, expected one on the CPU or CUDA")
@@ -118,7 +118,7 @@ def _adopt_tensor(tensor: Any, near: Device | None) -> View:
         device = open_device("cuda", index := tensor.get_device())
         # The private function is some fifty times faster, and this runs at every launch.
         raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream)
-        device.turn.other_stream = partial(raw_stream, index)  # type: ignore[attr-defined]
+        device.guard.other_stream = partial(raw_stream, index)  # type: ignore[attr-defined]
     else:
         raise ValueError(f"got a tensor on {tensor.device}, expected one on the CPU or an NVIDIA GPU")
     dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))

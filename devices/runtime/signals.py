@@ -32,8 +32,8 @@ class Interrupts:
 
     #: The blocks that have taken the handlers' places, the innermost last.
     _active: ClassVar[list[Interrupts]] = []
-    #: The handlers of all signals at the last look, and the numbers of those that are Python functions.
-    _last_look: ClassVar[tuple[list[Any], list[int]]] = [], []
+    #: The handlers of all signals at the last scan, and the numbers of those that are Python functions.
+    _last_scan: ClassVar[tuple[list[Any], list[int]]] = [], []
 
     def __init__(self) -> None:
         self.patience = NEVER
@@ -63,9 +63,9 @@ class Interrupts:
         if not self._is_open:
             return
         found = list(map(signal.getsignal, _SIGNALS))
-        seen, numbers = Interrupts._last_look
+        seen, numbers = Interrupts._last_scan
         if found != seen:
-            Interrupts._last_look = _, numbers = found, list(compress(_SIGNALS, map(callable, found)))
+            Interrupts._last_scan = _, numbers = found, list(compress(_SIGNALS, map(callable, found)))
         for number in numbers:
             if not self._is_stand_in(handler := signal.getsignal(number)):
                 self._covered.add(number)

@@ -48,7 +48,7 @@ def _remembered(function: _Function) -> _Function:
 class Update(NamedTuple):
     """Everything that selects an update kernel.
 
-    Its arrays are: the weight, the gradient, the coefficient row, the verdict if `guarded`, the keeper if any, and
+    Its arrays are: the weight, the gradient, the coefficient row, the verdict if `has_verdict`, the master if any, and
     each state value, followed by its block scales if it is int8. Its settings are the key of the parameter's name, and
     the number of its first block, which is not 0 in a shard.
     """
@@ -58,9 +58,9 @@ class Update(NamedTuple):
     weight: DType
     gradient: DType
     state: DType
-    keeper: str | None = None
+    master: str | None = None
     stochastic: bool = False
-    guarded: bool = False
+    has_verdict: bool = False
 
 
 def coefficient_row(
@@ -160,12 +160,12 @@ def update_map(spec: Update) -> Map:
     scale, decay, l1 = number(), number(), number()
     # A float64 gradient is scaled down before it is narrowed, in case it only fits afterwards.
     g = gradient.load() * scale
-    if spec.guarded:
+    if spec.has_verdict:
         verdict = trace.table(INT64)
         trace.skip = verdict.load(norm.SKIP) != 0
         g = g * from_word(verdict.load(norm.CLIP64 if g.dtype == FLOAT64 else norm.CLIP32), g.dtype)
     g = cast(g, compute)
-    p, store_weight = hold_weight(trace, weight, spec.keeper, noise if spec.stochastic else None)
+    p, store_weight = hold_weight(trace, weight, spec.master, noise if spec.stochastic else None)
     held = {
         name: hold_state(trace, spec.state, compute, name in spec.rule.squares, noise)
         for name in state_names(spec.rule, spec.signature)

@@ -28,11 +28,11 @@ class Held(NamedTuple):
     store: Callable[[Value], None]
 
 
-def hold_weight(trace: Trace, weight: Stream, keeper: str | None, noise: Noise | None) -> Held:
-    """`keeper` names the extra array that keeps a 16-bit weight's lost bits: "master", "residual" or none."""
-    if keeper == "master":
+def hold_weight(trace: Trace, weight: Stream, master: str | None, noise: Noise | None) -> Held:
+    """`master` names the extra array that keeps a 16-bit weight's lost bits: "master", "residual" or none."""
+    if master == "master":
         return _with_master(weight, trace.stream(FLOAT32))
-    if keeper == "residual":
+    if master == "residual":
         return _with_residual(weight, trace.stream(INT16))
     if noise is not None and weight.dtype in HALVES:
         return Held(weight.load(), lambda new: weight.store_raw(to_half(new, weight.dtype, noise(16))))

@@ -52,7 +52,7 @@ def to_dlpack(view: View, stream: Any, max_version: Any, dl_device: Any, copy: b
     else:
         array = native(dense_copy(view) if copy else view)
         # CuPy orders the consumer's stream after its current one.
-        with view.device.turn.for_cupy():  # type: ignore[attr-defined]
+        with view.device.guard.for_cupy():  # type: ignore[attr-defined]
             capsule = array.__dlpack__(stream=stream, **options)
     if is_relabelled:
         dlpack.mark_bfloat16(capsule)

@@ -50,7 +50,7 @@ def assign(target: View, source: View) -> None:
         copy(target, indexing.broadcast_to(safe_from(source, [target]), target.layout.shape, "value"))
 
 
-def _pour(target: View, source: View) -> None:
+def _copy_between(target: View, source: View) -> None:
     """Between views of one size, on any devices."""
     if target.device.info is source.device.info:
         assign(target, indexing.reshape(source, target.layout.shape))
@@ -106,7 +106,7 @@ def copy_from(view: View, source: Any, more: bool) -> None:
         other = view_of(source, "source", view.device)
         _check_readable(other, "source", is_converted=True)
         _check_fit(other.layout.shape, view, "source")
-        _pour(view, other)
+        _copy_between(view, other)
         return
     if (memory := _raw_bytes(source)) is not None:
         if memory.nbytes != view.layout.nbytes:
@@ -128,7 +128,7 @@ def copy_to(view: View, target: Any) -> None:
         as_dtype(other.layout.dtype, argument="target")
         check_writeable(other, "target")
         _check_fit(other.layout.shape, view, "target")
-        _pour(other, view)
+        _copy_between(other, view)
         mark_written([target] if is_instance(target, "torch", "Tensor") else [])
     elif (memory := _raw_bytes(target)) is not None:
         if memory.readonly or not memory.c_contiguous:

@@ -29,7 +29,7 @@ class Definition(NamedTuple):
     results: Sequence[DType]
 
 
-class Recipe(NamedTuple):
+class Dispatch(NamedTuple):
     """All of a call that depends on layouts alone."""
 
     device: Device
@@ -45,13 +45,13 @@ class Operation(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self._definitions: dict[Any, Definition] = {}
-        self._recipes: dict[Any, Recipe] = {}
+        self._dispatches: dict[Any, Dispatch] = {}
 
     @abstractmethod
     def define(self, kinds: Sequence[Kind], outs: Sequence[DType] | None) -> Definition:
         """Trace the operation; with `outs` its results are stored in those dtypes."""
 
-    def recipe(self, operands: Sequence[Any], outs: Sequence[View] | None) -> Recipe:
+    def dispatch(self, operands: Sequence[Any], outs: Sequence[View] | None) -> Dispatch:
         views = [operand for operand in operands if type(operand) is View]
         device = result_device(views)
         kinds = tuple(operand.layout.dtype if type(operand) is View else type(operand) for operand in operands)
@@ -71,7 +71,7 @@ class Operation(ABC):
             check_dtype(device, layout.dtype, self.name)
             if layout.nbytes > device.info.max_buffer:
                 raise out_of_memory(device, layout.nbytes)
-        return Recipe(
+        return Dispatch(
             device,
             definition,
             prepare(definition.map, device, (*(view.layout.broadcast(shape) for view in views), *outputs)),
@@ -93,12 +93,12 @@ class Operation(ABC):
         for out in outs or ():
             kinds += out[2], out[3]
             addresses.append(out[1][1])
-        recipe = self._recipes.get(key := tuple(kinds))
-        if recipe is None:
-            if len(self._recipes) >= _REMEMBERED:
-                self._recipes.clear()
-            recipe = self._recipes[key] = self.recipe(operands, outs)
-        device, definition, plan, outputs, is_plain = recipe
+        dispatch = self._dispatches.get(key := tuple(kinds))
+        if dispatch is None:
+            if len(self._dispatches) >= _REMEMBERED:
+                self._dispatches.clear()
+            dispatch = self._dispatches[key] = self.dispatch(operands, outs)
+        device, definition, plan, outputs, is_plain = dispatch
         if numbers and not is_plain:
             numbers = [as_scalar(number, dtype, self.name) for number, dtype in zip(numbers, definition.scalars)]
         scalars = definition.map.pack(numbers) if numbers else b""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from ...devices.interop.survey import Surveyor
+from ...devices.interop.guard import ArrayGuard
 from ...devices.protocol import Buffer, Command
 from ...devices.runtime.launch import bind_each
 from ...devices.runtime.memory import dense_copy
@@ -18,7 +18,7 @@ from ...kernels.layout import Layout
 from ...kernels.skeletons import basic
 from ...kernels.skeletons.map import Map, Operands
 from ..step.binding import NO_BUFFER, GradientLaunch
-from ..step.tracked import Tracked, as_reals, gradient_view
+from ..step.parameters import ParameterEntry, as_reals, gradient_view
 
 #: Tensors start at multiples of this many values in a message, so that wide loads and stores are aligned.
 ALIGNMENT = 16
@@ -50,7 +50,7 @@ class Run(NamedTuple):
     place: View
 
 
-class Located(NamedTuple):
+class Gradients(NamedTuple):
     """A step's gradients, checked, dense and as reals."""
 
     #: None for a missing one. The list stays the same object for as long as it is the same.
@@ -59,27 +59,27 @@ class Located(NamedTuple):
     places: list[Any]
 
 
-class Locator:
+class GradientChecker:
     """Checks gradients against their parameters, but only their addresses while the layouts stay the same."""
 
-    def __init__(self, parameters: Sequence[Tracked]) -> None:
+    def __init__(self, parameters: Sequence[ParameterEntry]) -> None:
         self._parameters = parameters
-        self._survey = Surveyor(len(parameters)).survey
+        self._survey = ArrayGuard(len(parameters)).survey
         self._is_flat = all(parameter.view.device.info.memory != "opaque" for parameter in parameters)
         self._seen: Any = None
         self._layouts: list[Layout | None] = []
         self._dtypes: list[DType | None] = []
         self._needed: list[int] = []
 
-    def __call__(self, gradients: list[Any]) -> Located:
+    def __call__(self, gradients: list[Any]) -> Gradients:
         layouts, addresses = self._survey(gradients) if self._is_flat else (None, [])
         # A tensor whose storage was freed claims to lie at 0.
         if layouts is not None and layouts == self._seen and all(map(addresses.__getitem__, self._needed)):
-            return Located(self._dtypes, addresses)
+            return Gradients(self._dtypes, addresses)
         views = [gradient_view(parameter, gradient) for parameter, gradient in zip(self._parameters, gradients)]
         for parameter, view in zip(self._parameters, views):
             if view is not None:
-                Tracked.check_gradient(parameter, view)
+                ParameterEntry.check_gradient(parameter, view)
         reals = [view and as_reals(view) for view in views]
         dtypes = [view and view.layout.dtype for view in reals]
         # NumPy takes None for float64 in a comparison.
@@ -90,7 +90,7 @@ class Locator:
         self._seen = layouts if all(view is None or view.layout.is_dense for view in reals) else None
         self._needed = [at for at, view in enumerate(reals) if view is not None and view.layout.size]
         dense = [view if view is None or view.layout.is_dense else dense_copy(view) for view in reals]
-        return Located(self._dtypes, [NO_BUFFER if view is None else view.buffer for view in dense])
+        return Gradients(self._dtypes, [NO_BUFFER if view is None else view.buffer for view in dense])
 
 
 @cache
@@ -134,7 +134,7 @@ class Packer:
             self._sources += [(run.position, run.start * dtype.itemsize) for run in runs]
         self._dtypes = dtypes
 
-    def __call__(self, gradients: Located, factors: Sequence[float]) -> None:
+    def __call__(self, gradients: Gradients, factors: Sequence[float]) -> None:
         dtypes, places = gradients
         if dtypes is not self._dtypes:
             self._plan(dtypes)

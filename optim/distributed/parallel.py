@@ -21,9 +21,9 @@ from ...kernels.update.rules import Rule
 from ...matrix.matrix import Matrix, wrap
 from ..result import StepResult
 from ..step.coefficients import Conditions
+from ..step.parameters import ParameterEntry, as_reals
 from ..step.stepper import Stepper
-from ..step.tracked import Tracked, as_reals
-from .packing import Located, Locator, Packer, Run, aligned
+from .packing import GradientChecker, Gradients, Packer, Run, aligned
 from .ranks import MESSAGE, Ranks
 
 #: Steps between comparisons of the ranks' weights, which takes about as long as a few steps.
@@ -60,23 +60,25 @@ class ParallelStepper(Stepper):
         self._options: tuple[list[dict[str, Any]], int] = [], 0
         self._presence: tuple[object, bytes, int] = None, b"", 0
 
-    def add(self, added: Sequence[Tracked], now: Conditions) -> None:
+    def add(self, added: Sequence[ParameterEntry], conditions: Conditions) -> None:
         self._check_new(added)
         banks: dict[tuple[Device, DType], list[int]] = {}
         for position, parameter in enumerate(added):
             self.ranks.check_device(parameter.view.device)
             banks.setdefault((parameter.view.device, parameter.view.layout.dtype), []).append(position)
-        self.ranks.agree(_MAKING, self._facts_of(added, list(banks.values())) | self._settings(added, now))
-        self._number = self._number or int(self.ranks.meet(_MAKING, next(_numbers))[0][0])
+        self.ranks.check_agreement(
+            _MAKING, self._facts_of(added, list(banks.values())) | self._settings(added, conditions)
+        )
+        self._number = self._number or int(self.ranks.rendezvous(_MAKING, next(_numbers))[0][0])
         # A rank that runs out of memory would leave the others waiting in the broadcast.
         with self.ranks.together("allocating state"):
-            self._enrol(added, list(banks.values()), now)
-        self._locate, self._unchecked = Locator(self.parameters), 0
+            self._allocate(added, list(banks.values()), conditions)
+        self._check_gradients, self._unchecked = GradientChecker(self.parameters), 0
         self._groups = list({id(parameter.group): parameter.group for parameter in self.parameters}.values())
         self.ranks.broadcast([as_reals(parameter.original) for parameter in added])
         mark_written([p.array for p in added if is_instance(p.array, "torch", "Tensor")])
 
-    def _facts_of(self, added: Sequence[Tracked], banks: Sequence[Sequence[int]]) -> dict[str, str]:
+    def _facts_of(self, added: Sequence[ParameterEntry], banks: Sequence[Sequence[int]]) -> dict[str, str]:
         facts = {
             f"parameter {number}": f"{p.name!r} as {p.original.layout.dtype} {p.original.layout.shape}"
             for number, p in enumerate(added, len(self.parameters))
@@ -93,15 +95,17 @@ class ParallelStepper(Stepper):
     def _identity(self) -> dict[str, str]:
         return {"which optimizer is in use": f"number {self._number}"}
 
-    def _settings(self, parameters: Sequence[Tracked], now: Conditions) -> dict[str, str]:
-        facts = {"the steps taken": self.steps, "seed": now.seed, **now.limits._asdict()}
-        facts["the schedule's factor"] = now.rate_factor
+    def _settings(self, parameters: Sequence[ParameterEntry], conditions: Conditions) -> dict[str, str]:
+        facts = {"the steps taken": self.steps, "seed": conditions.seed, **conditions.limits._asdict()}
+        facts["the schedule's factor"] = conditions.rate_factor
         for group in {id(parameter.group): parameter.group for parameter in parameters}.values():
             facts |= {f"{name} in the group of {group.names[0]!r}": value for name, value in group.items()}
             facts[f"the size of the group of {group.names[0]!r}"] = len(group.names)
         return self._identity() | {name: _text(value) for name, value in facts.items()}
 
-    def _enrol(self, added: Sequence[Tracked], banks: Sequence[Sequence[int]], now: Conditions) -> None:
+    def _allocate(
+        self, added: Sequence[ParameterEntry], banks: Sequence[Sequence[int]], conditions: Conditions
+    ) -> None:
         """`banks` are the positions in `added` of the parameters with one device and dtype."""
         sums: dict[int, Matrix] = {}
         buckets = []
@@ -115,28 +119,30 @@ class ParallelStepper(Stepper):
                 runs.append(Run(len(self.parameters) + at, 0, arena.reshaped(Layout.dense(real, (size,)), offset)))
                 offset += aligned(size) * real.itemsize
             buckets.append((Packer(runs), arena))
-        self._keep(added, now)
+        self._keep(added, conditions)
         self._sums += [sums[at] for at in range(len(added))]
         self._buckets += buckets
 
-    def step(self, gradients: list[Any], now: Conditions, samples: int | None = None) -> StepResult:
-        self._look()
-        located = self._locate([None] * len(gradients) if samples == 0 else gradients)
+    def step(self, gradients: list[Any], conditions: Conditions, samples: int | None = None) -> StepResult:
+        self._check_parameters()
+        checked = self._check_gradients([None] * len(gradients) if samples == 0 else gradients)
         # The others cannot finish the step without this rank.
         with Interrupts():
-            weight, is_present = self._meet(located, now, samples)
-            self._reduce(located, (1 / now.grad_scale, weight))
+            weight, is_present = self._exchange_counts(checked, conditions, samples)
+            self._reduce(checked, (1 / conditions.grad_scale, weight))
             sums: list[Any] = self._sums
             if not all(is_present):
                 sums = [total if flag else None for total, flag in zip(sums, is_present)]
-            return self._take(sums, Conditions(now.seed, now.limits, 1.0, now.rate_factor))
+            return self._apply(sums, Conditions(conditions.seed, conditions.limits, 1.0, conditions.rate_factor))
 
-    def _reduce(self, gradients: Located, factors: tuple[float, float]) -> None:
+    def _reduce(self, gradients: Gradients, factors: tuple[float, float]) -> None:
         for pack, arena in self._buckets:
             pack(gradients, factors)
-            self.ranks.sum(arena)
+            self.ranks.all_reduce(arena)
 
-    def _meet(self, gradients: Located, now: Conditions, samples: int | None) -> tuple[float, bytes]:
+    def _exchange_counts(
+        self, gradients: Gradients, conditions: Conditions, samples: int | None
+    ) -> tuple[float, bytes]:
         """This rank's weight, and for each parameter whether any rank has its gradient."""
         if self._presence[0] is not gradients.dtypes:
             flags = bytes(dtype is not None for dtype in gradients.dtypes)
@@ -144,44 +150,54 @@ class ParallelStepper(Stepper):
         if self._options[0] != (options := [group._options for group in self._groups]):
             self._options = options, zlib.crc32(_text(options).encode())
         # Numbers hash equally in every process.
-        limit, may_skip = now.limits
-        numbers = self._number, self._options[1], self.steps, now.seed, limit or 0, may_skip, now.rate_factor
+        limit, may_skip = conditions.limits
+        numbers = (
+            self._number,
+            self._options[1],
+            self.steps,
+            conditions.seed,
+            limit or 0,
+            may_skip,
+            conditions.rate_factor,
+        )
         settings = hash(numbers) % 2**48
-        rows = self.ranks.meet(_STEP, -1 if samples is None else samples, settings, self._presence[2], self._unchecked)
+        rows = self.ranks.rendezvous(
+            _STEP, -1 if samples is None else samples, settings, self._presence[2], self._unchecked
+        )
         counts, all_settings, presences, unchecked = list(zip(*rows))[:4]
         if len(set(all_settings)) > 1:
-            self.ranks.agree(_STEP, self._settings(self.parameters, now))
+            self.ranks.check_agreement(_STEP, self._settings(self.parameters, conditions))
         if min(counts) < 0 <= max(counts):
-            self.ranks.agree(_STEP, {"samples": "None" if samples is None else "a number"})
+            self.ranks.check_agreement(_STEP, {"samples": "None" if samples is None else "a number"})
         if not any(counts):
             raise ValueError("samples: got 0 on every rank, expected at least one sample among them")
         if not min(unchecked):
-            self._compare_values(now)
+            self._compare_values(conditions)
         self._unchecked = (int(min(unchecked)) + 1) % _CHECK_EVERY
         is_present = self._presence[1]
         if -1 in presences:
             is_present = b"\1" * len(is_present)
         elif len(set(presences)) > 1:
             own = np.frombuffer(is_present, np.uint8)
-            table = self.ranks.join(own, [own.size] * self.ranks.size, for_all=True)
+            table = self.ranks.gather(own, [own.size] * self.ranks.size, for_all=True)
             is_present = table.reshape(self.ranks.size, -1).any(axis=0).tobytes()
         return counts[self.ranks.rank] / sum(counts), is_present
 
-    def _replicas(self, parameter: Tracked) -> dict[str, View]:
+    def _replicas(self, parameter: ParameterEntry) -> dict[str, View]:
         """What must hold the same bits on all ranks."""
         return {"values": as_reals(parameter.original), **parameter.state}
 
-    def _compare_values(self, now: Conditions) -> None:
+    def _compare_values(self, conditions: Conditions) -> None:
         """A write or a load on only some ranks would otherwise go unnoticed."""
         # A rank that has saved alone has done this already, and may have state that the others have yet to allocate.
-        self.settle(now)
+        self.settle(conditions)
         facts = {f"the step count of {parameter.label}": str(parameter.steps) for parameter in self.parameters}
         facts |= {
             f"the {name} of {parameter.label}": f"the checksum {_checksum(view):08x}"
             for parameter in self.parameters
             for name, view in self._replicas(parameter).items()
         }
-        self.ranks.agree(_STEP, facts)
+        self.ranks.check_agreement(_STEP, facts)
 
     def set_steps(self, count: int) -> None:
         super().set_steps(count)
@@ -199,7 +215,7 @@ class ParallelStepper(Stepper):
         self._unchecked = 0
 
 
-def _in_buckets(parameters: Sequence[Tracked], positions: Sequence[int]) -> Iterator[list[int]]:
+def _in_buckets(parameters: Sequence[ParameterEntry], positions: Sequence[int]) -> Iterator[list[int]]:
     """Runs that fit one message, and so one buffer on any device. A larger tensor stands alone."""
     members: list[int] = []
     total = 0

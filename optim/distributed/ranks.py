@@ -20,10 +20,10 @@ class Ranks(Protocol):
     rank: int
     size: int
 
-    def meet(self, purpose: str, *numbers: float) -> Sequence[Sequence[float]]:
+    def rendezvous(self, purpose: str, *numbers: float) -> Sequence[Sequence[float]]:
         """Up to five numbers from each rank. It raises, instead of hanging, if a rank has come for anything else."""
 
-    def agree(self, purpose: str, facts: Mapping[str, str]) -> None:
+    def check_agreement(self, purpose: str, facts: Mapping[str, str]) -> None:
         """Raise `ValueError` on all ranks, naming the first fact that differs between two of them."""
 
     def together(self, purpose: str) -> AbstractContextManager[None]:
@@ -32,17 +32,17 @@ class Ranks(Protocol):
     def check_device(self, device: Device) -> None:
         """Raise unless this device's memory can be sent."""
 
-    def sum(self, values: View) -> None:
+    def all_reduce(self, values: View) -> None:
         """Replace the values by their sums over the ranks."""
 
-    def sum_own_row(self, rows: View) -> None:
+    def reduce_scatter(self, rows: View) -> None:
         """Of `size` equal rows, replace the first by the sum over the ranks of row number `rank`."""
 
-    def gather_rows(self, rows: View) -> None:
+    def all_gather(self, rows: View) -> None:
         """Of `size` equal rows, fill each from the rank with its number."""
 
     def broadcast(self, views: Sequence[View]) -> None:
         """Copy rank 0's values to the others. The views may have any layouts."""
 
-    def join(self, piece: Array, counts: Sequence[int], *, for_all: bool) -> Array:
+    def gather(self, piece: Array, counts: Sequence[int], *, for_all: bool) -> Array:
         """The ranks' pieces, which have these sizes, one after another: on all ranks, or else only on rank 0."""

@@ -1,7 +1,7 @@
-"""Sharded state: each rank steps, and keeps state for, one stretch of the parameters' values.
+"""Sharded state: each rank steps, and keeps state for, one shard of the parameters' values.
 
-Parameters of one device and dtype are laid end to end, and cut into a stretch for each rank. A message has a row for
-each rank, with the next values of its stretch. So every message is balanced, and only one is in memory at a time.
+Parameters of one device and dtype are laid end to end, and cut into a shard for each rank. A message has a row for
+each rank, with the next values of its shard. So every message is balanced, and only one is in memory at a time.
 """
 
 from __future__ import annotations
@@ -27,15 +27,15 @@ from ...kernels.update.rules import Rule
 from ...matrix.matrix import Matrix, wrap
 from ..result import StepResult
 from ..step.coefficients import Conditions
-from ..step.tracked import SCALES, Tracked, as_reals
-from .packing import ALIGNMENT, Located, Packer, Run, aligned, bind_copies, run_of
+from ..step.parameters import SCALES, ParameterEntry, as_reals
+from .packing import ALIGNMENT, Gradients, Packer, Run, aligned, bind_copies, run_of
 from .parallel import ParallelStepper
 from .ranks import MESSAGE, Ranks
 
 _SAVING = "saving sharded state"
 
 
-class Stretches:
+class Partition:
     """Tensors end to end, cut among ranks. No cut splits a block, so that rounding and scales do not depend on them."""
 
     def __init__(self, sizes: Sequence[int], ranks: int) -> None:
@@ -53,7 +53,7 @@ class Stretches:
         return start, end
 
     def pieces(self, rank: int, skipped: int, width: int) -> Iterator[tuple[int, int, int, int]]:
-        """Within `width` places of a rank's stretch: each tensor, its first index there, their count, and the place."""
+        """Within `width` places of a rank's shard: each tensor, its first index there, their count, and the place."""
         low = self.cuts[rank] + skipped
         high = min(low + width, self.cuts[rank + 1])
         for tensor in range(bisect_right(self.starts, low) - 1, bisect_right(self.starts, high)):
@@ -63,18 +63,18 @@ class Stretches:
                 yield tensor, start - origin, end - start, start - low
 
 
-class Shard(Tracked):
+class Shard(ParameterEntry):
     """A parameter of which the kernels see only this rank's values, flat and perhaps none."""
 
     __slots__ = ("rank", "span_of")
 
-    def __init__(self, whole: Tracked, span_of: Callable[[int], tuple[int, int]], rank: int) -> None:
+    def __init__(self, whole: ParameterEntry, span_of: Callable[[int], tuple[int, int]], rank: int) -> None:
         self.span_of, self.rank = span_of, rank
         super().__init__(whole.name, whole.array, whole.group, whole.view.device)
         self.first_block = span_of(rank)[0] // BLOCK
 
-    def look(self, near: Device | None = None) -> tuple[View, View]:
-        original, view = super().look(near)
+    def views(self, near: Device | None = None) -> tuple[View, View]:
+        original, view = super().views(near)
         if not view.layout.is_dense:
             # A run of indices is no strided view of it, so a dense stand-in is stepped.
             view = allocate(view.device, Layout.dense(view.layout.dtype, view.layout.shape))
@@ -135,7 +135,7 @@ class _Message(NamedTuple):
 
 
 class ShardedStepper(ParallelStepper):
-    """Reduce-scatter, a fused step on this rank's stretch, and all-gather."""
+    """Reduce-scatter, a fused step on this rank's shard, and all-gather."""
 
     parameters: list[Shard]  # type: ignore[assignment]
 
@@ -146,40 +146,42 @@ class ShardedStepper(ParallelStepper):
         self._stand_ins: list[tuple[View, View]] = []
         self._is_saving = False
 
-    def _enrol(self, added: Sequence[Tracked], banks: Sequence[Sequence[int]], now: Conditions) -> None:
+    def _allocate(
+        self, added: Sequence[ParameterEntry], banks: Sequence[Sequence[int]], conditions: Conditions
+    ) -> None:
         shards: dict[int, Shard] = {}
         sums: dict[int, Matrix] = {}
         messages: list[_Message] = []
         for bank in banks:
-            stretches = Stretches([added[at].view.layout.size for at in bank], self.ranks.size)
-            own = [Shard(added[at], partial(stretches.span, n), self.ranks.rank) for n, at in enumerate(bank)]
+            partition = Partition([added[at].view.layout.size for at in bank], self.ranks.size)
+            own = [Shard(added[at], partial(partition.span, n), self.ranks.rank) for n, at in enumerate(bank)]
             real = arithmetic(own[0].view.layout.dtype)
             views = allocate_arena(own[0].view.device, [shard.view.layout._replace(dtype=real) for shard in own])
-            messages += self._messages_for(stretches, [len(self.parameters) + at for at in bank], own[0].view, views)
+            messages += self._messages_for(partition, [len(self.parameters) + at for at in bank], own[0].view, views)
             shards |= zip(bank, own)
             sums |= zip(bank, map(wrap, views))
-        self._keep([shards[at] for at in range(len(added))], now)
+        self._keep([shards[at] for at in range(len(added))], conditions)
         self._sums += [sums[at] for at in range(len(added))]
         self._messages += messages
 
     def _messages_for(
-        self, stretches: Stretches, positions: Sequence[int], weight: View, sums: Sequence[View]
+        self, partition: Partition, positions: Sequence[int], weight: View, sums: Sequence[View]
     ) -> Iterator[_Message]:
         rank, size, dtype = self.ranks.rank, self.ranks.size, weight.layout.dtype
-        widest = max(min(stretches.longest, MESSAGE // size // ALIGNMENT * ALIGNMENT), ALIGNMENT)
+        widest = max(min(partition.longest, MESSAGE // size // ALIGNMENT * ALIGNMENT), ALIGNMENT)
         (memory,) = allocate_arena(weight.device, [Layout.dense(arithmetic(dtype), (size * widest,))])
-        for skipped in range(0, stretches.longest, widest):
-            width = min(widest, stretches.longest - skipped)
+        for skipped in range(0, partition.longest, widest):
+            width = min(widest, partition.longest - skipped)
             own: list[Run] = []
             others: list[Run] = []
             runs, unpacked = [], []
             for row in range(size):
-                for tensor, start, count, place in stretches.pieces(row, skipped, width):
+                for tensor, start, count, place in partition.pieces(row, skipped, width):
                     at, position = row * width + place, positions[tensor]
                     runs.append(Run(position, start, run_of(memory, at, count)))
                     (own if row == rank else others).append(Run(position, start, run_of(memory, at, count, dtype)))
                     if row == rank:
-                        target = run_of(sums[tensor], start - stretches.span(tensor, rank)[0], count)
+                        target = run_of(sums[tensor], start - partition.span(tensor, rank)[0], count)
                         unpacked.append((target, run_of(memory, place, count)))
             gradients, weights = run_of(memory, 0, size * width), run_of(memory, 0, size * width, dtype)
             yield _Message(Packer(runs), gradients, bind_copies(unpacked), weights, own, others)
@@ -201,21 +203,21 @@ class ShardedStepper(ParallelStepper):
         originals = [as_reals(shard.original) for shard in self.parameters]
         self._stand_ins = [pair for pair in zip(wholes, originals) if not pair[1].layout.is_dense]
 
-    def _reduce(self, gradients: Located, factors: tuple[float, float]) -> None:
+    def _reduce(self, gradients: Gradients, factors: tuple[float, float]) -> None:
         for message in self._messages:
             message.pack(gradients, factors)
-            self.ranks.sum_own_row(message.gradients)
+            self.ranks.reduce_scatter(message.gradients)
             for command in message.unpack:
                 command()
 
-    def _take(self, gradients: list[Any], now: Conditions) -> StepResult:
+    def _apply(self, gradients: list[Any], conditions: Conditions) -> StepResult:
         for stand_in, original in self._stand_ins:
             copy(stand_in, original)
-        result = super()._take(gradients, now)
+        result = super()._apply(gradients, conditions)
         for pack, weights, unpack in self._gathers:
             for command in pack:
                 command()
-            self.ranks.gather_rows(weights)
+            self.ranks.all_gather(weights)
             for command in unpack:
                 command()
         for stand_in, original in self._stand_ins:
@@ -225,12 +227,12 @@ class ShardedStepper(ParallelStepper):
     def _join_squares(self, partials: View) -> None:
         squares = download(partials)
         with np.errstate(all="ignore"):
-            rows = self.ranks.meet("a gradient norm", *squares.sum(axis=1, dtype=np.float64))
+            rows = self.ranks.rendezvous("a gradient norm", *squares.sum(axis=1, dtype=np.float64))
             squares[...] = 0
             squares[:, 0] = np.cumsum(rows, axis=0)[-1, :3]
         upload(partials, squares)
 
-    def _replicas(self, parameter: Tracked) -> dict[str, View]:
+    def _replicas(self, parameter: ParameterEntry) -> dict[str, View]:
         return {"values": as_reals(parameter.original)}
 
     def _read(self, position: int, name: str, start: int, end: int, *, for_all: bool) -> Array:
@@ -238,15 +240,15 @@ class ShardedStepper(ParallelStepper):
         spans = [shard.state_span(name, rank) for rank in range(self.ranks.size)]
         counts = [max(min(high, end) - max(low, start), 0) for low, high in spans]
         count, skipped = counts[shard.rank], max(start - spans[shard.rank][0], 0)
-        return self.ranks.join(download(run_of(shard.state[name], skipped, count)), counts, for_all=for_all)
+        return self.ranks.gather(download(run_of(shard.state[name], skipped, count)), counts, for_all=for_all)
 
     def _fetch(self, position: int, name: str, start: int, end: int) -> Array:
-        self.ranks.meet(_SAVING, position, sorted(self.parameters[position].state).index(name), start, end)
+        self.ranks.rendezvous(_SAVING, position, sorted(self.parameters[position].state).index(name), start, end)
         return self._read(position, name, start, end, for_all=False)
 
     def arrays(self, copy: bool) -> list[dict[str, Any]]:
         if not self._is_saving:
-            self.ranks.agree("gathering the state", self._identity())
+            self.ranks.check_agreement("gathering the state", self._identity())
         found: list[dict[str, Any]] = [{} for _ in self.parameters]
         for position, shard in enumerate(self.parameters):
             for name, view in shard.state.items():
@@ -264,16 +266,16 @@ class ShardedStepper(ParallelStepper):
     def saving(self) -> Iterator[bool]:
         """Rank 0 asks for a piece at a time and the others answer, so that none ever holds the whole state."""
         with self.ranks.together(_SAVING):
-            self.ranks.agree(_SAVING, self._identity())
+            self.ranks.check_agreement(_SAVING, self._identity())
             if self.ranks.rank == 0:
                 self._is_saving = True
                 try:
                     yield True
                 finally:
                     self._is_saving = False
-                self.ranks.meet(_SAVING, -1)
+                self.ranks.rendezvous(_SAVING, -1)
                 return
-            while (request := list(map(int, self.ranks.meet(_SAVING)[0])))[0] >= 0:
+            while (request := list(map(int, self.ranks.rendezvous(_SAVING)[0])))[0] >= 0:
                 position, number, start, end = request[:4]
                 self._read(position, sorted(self.parameters[position].state)[number], start, end, for_all=False)
             yield False

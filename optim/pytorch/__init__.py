@@ -29,7 +29,7 @@ from .. import algorithms
 from ..optimizer import _SCALES, Optimizer
 from ..result import StepResult
 from . import state as torch_state
-from .groups import SHARED, UNSUPPORTED, GroupReader, check_arguments, conditions, plain
+from .groups import SHARED, UNSUPPORTED, GroupReader, check_arguments, conditions_of, plain
 from .link import Link
 
 __all__ = ["SGD", "Adam", "AdamW"]
@@ -69,7 +69,7 @@ def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
 
 def _shared_option(name: str) -> Any:
     def assign(self: _DropIn, value: Any) -> None:
-        conditions([{**self.param_groups[0], name: value}])
+        conditions_of([{**self.param_groups[0], name: value}])
         for group in (self.defaults, *self.param_groups):
             group[name] = value
 
@@ -78,7 +78,7 @@ def _shared_option(name: str) -> Any:
 
 def _warn_if_sharded(groups: torch_state.Groups) -> None:
     """`ZeroRedundancyOptimizer` does not tell the optimizer that it wraps, so it is looked for among the callers."""
-    if "torch.distributed.optim" not in sys.modules or not conditions(groups).limits.need_norm:
+    if "torch.distributed.optim" not in sys.modules or not conditions_of(groups).limits.need_norm:
         return
     for frame, _ in walk_stack(sys._getframe()):
         caller: Any = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
@@ -137,7 +137,7 @@ class _DropIn(torch.optim.Optimizer):  # type: ignore[misc]
             shared = {name: self.param_groups[0][name] for name in SHARED if self.param_groups}
             options = self.defaults | shared | param_group
             reader = GroupReader(self._rule, options)
-            conditions([*self.param_groups, options])
+            conditions_of([*self.param_groups, options])
             super().add_param_group(param_group)
             param_group.update({name: options[name] for name in SHARED}, state_dtype=reader.group["state_dtype"])
         else:
@@ -234,7 +234,7 @@ class _DropIn(torch.optim.Optimizer):  # type: ignore[misc]
             unsaved = {name: mine.get(name, default) for name, default in self.defaults.items()}
             groups.append(unsaved | group | switched_off | self._forced)
             GroupReader(self._rule, groups[-1])
-        conditions(groups)
+        conditions_of(groups)
         return groups
 
     def __getstate__(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from ...kernels.update.fused import coefficient_row, state_names
 from ..optimizer import Optimizer
 from ..options import COMMON, Group, merged
 from ..step.coefficients import Conditions
-from ..step.guard import Limits
+from ..step.norm import Limits
 
 #: Options of the whole optimizer. Every group holds them, because a state dict has no other place for them.
 SHARED = ("max_grad_norm", "skip_nonfinite", "seed")
@@ -27,12 +27,12 @@ UNSUPPORTED = {
 _UNREAD = object()
 
 
-def conditions(groups: Sequence[Mapping[str, Any]]) -> Conditions:
+def conditions_of(groups: Sequence[Mapping[str, Any]]) -> Conditions:
     if not groups:
         return Conditions(0, Limits())
     limit, skips, seed = (groups[0][name] for name in SHARED)
     limit = None if limit is None else check_number(limit, "max_grad_norm", above=True, below=False)
-    now = Conditions(check_count(seed, "seed"), Limits(limit, check_flag(skips, "skip_nonfinite")))
+    conditions = Conditions(check_count(seed, "seed"), Limits(limit, check_flag(skips, "skip_nonfinite")))
     for group in groups[1:]:
         for name in SHARED:
             if group[name] != groups[0][name]:
@@ -40,7 +40,7 @@ def conditions(groups: Sequence[Mapping[str, Any]]) -> Conditions:
                     f"{name}: got {groups[0][name]!r} in one group and {group[name]!r} in another, expected one "
                     f"value for the whole optimizer; pass it to the constructor, or set optimizer.{name}"
                 )
-    return now
+    return conditions
 
 
 def _number(value: Any, name: str, low: float = -math.inf, high: float = math.inf) -> float:
@@ -82,7 +82,7 @@ def _checked(name: str, value: Any) -> Any:
 def check_arguments(rule: type[Optimizer], arguments: Mapping[str, Any]) -> None:
     """Refuse what PyTorch's constructor refuses though a group may hold it, such as a negative rate."""
     rule.check(merged({**COMMON, **rule.defaults}, GroupReader(rule, arguments).group, rule.__name__))
-    conditions([arguments])
+    conditions_of([arguments])
 
 
 def plain(value: Any) -> Any:

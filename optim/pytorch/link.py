@@ -12,15 +12,15 @@ import numpy as np
 import torch
 
 from ...devices.interop.foreign import mark_written, view_of
-from ...devices.interop.survey import Surveyor
+from ...devices.interop.guard import ArrayGuard
 from ...devices.runtime.overlap import find_overlap
 from ...devices.runtime.signals import Interrupts
 from ..optimizer import Optimizer
 from ..result import StepResult
 from ..step.coefficients import Conditions
+from ..step.parameters import ParameterEntry
 from ..step.stepper import Stepper
-from ..step.tracked import Tracked
-from .groups import SHARED, GroupReader, conditions
+from .groups import SHARED, GroupReader, conditions_of
 from .state import Entry, Groups, borrowed, completed, is_shared, names_in, track
 
 _gradient = attrgetter("grad")
@@ -31,13 +31,13 @@ class Link:
     """It keeps no tensor's memory alive, so a `step` is safe only straight after `__init__` or a true `follow`."""
 
     def __init__(self, rule: type[Optimizer], groups: Groups, state: MutableMapping[Any, Entry]) -> None:
-        self._now = conditions(groups)
+        self._conditions = conditions_of(groups)
         self._groups = [(GroupReader(rule, group), list(group["params"])) for group in groups]
         self._tensors: list[torch.Tensor] = []
         #: The parameters for which no state is made until they get a gradient.
         self._idle: list[torch.Tensor] = []
         self._entries: list[Entry] = []
-        self._parameters: list[Tracked] = []
+        self._parameters: list[ParameterEntry] = []
         #: The `step` tensors that other processes count in too, by their parameter's place in `_tensors`.
         self._shared: dict[int, torch.Tensor] = {}
         # By identity, so that a parameter that is listed twice is updated once.
@@ -62,14 +62,14 @@ class Link:
             self._parameters.append(parameter)
 
         self._passes: list[tuple[Stepper, list[int]]] = []
-        for places in _passes(self._parameters, self._now):
+        for places in _passes(self._parameters, self._conditions):
             self._passes.append((stepper := Stepper(rule, is_for_pytorch=True), places))
-            stepper.add([self._parameters[at] for at in places], self._now)
+            stepper.add([self._parameters[at] for at in places], self._conditions)
         #: A stepper counts a step in one piece with the update, so this one's `steps` tells whether one was applied.
         self._first = self._passes[0][0] if self._passes else Stepper(rule)
         #: Whether a gradient has come lazily conjugated or negated. Asking each one at every step would be slow.
         self._has_lazy_gradients = False
-        self._survey = Surveyor(len(self._tensors)).survey
+        self._survey = ArrayGuard(len(self._tensors)).survey
         self._surveyed = self._survey(self._tensors) if self._tensors else None
         #: Each parameter's count. The unshared `step` tensors lie in it, so one addition counts a step for all.
         self._counts = np.array([parameter.steps for parameter in self._parameters], np.float64)
@@ -109,13 +109,13 @@ class Link:
         self._entries = []
         self._is_own = [name in own.get(id(key), ()) for key, entry in state.items() for name in _names(entry)]
         self._is_all_own = all(self._is_own)
-        self._state_seen = self._look_at(state)
+        self._state_seen = self._fingerprint(state)
         # While a tensor's storage lives, no other tensor can turn up at its address.
         self._freed: list[object] = []
         storages = [state[tensor][name].untyped_storage() for tensor in self._tensors for name in own[id(tensor)]]
         self._storages = [weakref.ref(storage, self._freed.append) for storage in storages]
 
-    def _look_at(self, state: MutableMapping[Any, Entry]) -> object:
+    def _fingerprint(self, state: MutableMapping[Any, Entry]) -> object:
         try:
             values = list(chain.from_iterable(map(dict.values, state.values())))
         except TypeError:
@@ -135,13 +135,13 @@ class Link:
             if changed is None or len(listed) != len(tensors) or not all(map(is_, listed, tensors)):
                 return False
             if changed and any(name in changed for name in SHARED):
-                now = conditions(groups)
-                if now.limits.need_norm != self._now.limits.need_norm:
+                conditions = conditions_of(groups)
+                if conditions.limits.need_norm != self._conditions.limits.need_norm:
                     return False
-                self._now = now
+                self._conditions = conditions
         return (
             (not self._idle or all(map(is_, map(_gradient, self._idle), repeat(None))))
-            and self._look_at(state) == self._state_seen
+            and self._fingerprint(state) == self._state_seen
             and (not self._tensors or self._survey(self._tensors) == self._surveyed)
             and (not self._shared or self._follow_shared())
         )
@@ -183,7 +183,7 @@ class Link:
                     step.data.add_(int(self._counts[at] - before[at]))
 
     def _step(self, grad_scale: float) -> StepResult:
-        now = self._now if grad_scale == 1.0 else self._now._replace(grad_scale=grad_scale)
+        conditions = self._conditions if grad_scale == 1.0 else self._conditions._replace(grad_scale=grad_scale)
         gradients = list(map(_gradient, self._tensors))
         if self._has_lazy_gradients:
             gradients = [
@@ -193,9 +193,9 @@ class Link:
         try:
             self._under_way = self._counted, self._first.steps, is_active
             if len(self._passes) == 1:
-                result = self._first.step(gradients, now)
+                result = self._first.step(gradients, conditions)
             else:
-                result = self._step_in_passes(gradients, now)
+                result = self._step_in_passes(gradients, conditions)
             if all(is_active):
                 mark_written(self._tensors)
                 self._counts += self._ones
@@ -203,7 +203,7 @@ class Link:
                 mark_written(list(compress(self._tensors, is_active)))
                 self._counts += is_active
             self._counted = self._counts.tobytes()
-            if now.limits.skip_nonfinite:
+            if conditions.limits.skip_nonfinite:
                 self._in_doubt = result, is_active
         except BaseException:
             # A signal handler can raise anything, and mostly does so between the update and its count.
@@ -215,7 +215,7 @@ class Link:
             self._under_way, self._needs_recount = None, False
         return result
 
-    def _step_in_passes(self, gradients: Sequence[Any], now: Conditions) -> StepResult:
+    def _step_in_passes(self, gradients: Sequence[Any], conditions: Conditions) -> StepResult:
         # A later pass must not refuse a gradient after an earlier one has run.
         for _, places in self._passes[1:]:
             for parameter, gradient in ((self._parameters[at], gradients[at]) for at in places):
@@ -223,8 +223,8 @@ class Link:
                     parameter.check_gradient(view_of(gradient, f"the gradient of {parameter.label}"))
         with Interrupts():
             for stepper, places in self._passes:
-                stepper.step([gradients[at] for at in places], now)
-        return StepResult(0.0 if now.limits.need_norm else None)
+                stepper.step([gradients[at] for at in places], conditions)
+        return StepResult(0.0 if conditions.limits.need_norm else None)
 
     def settle(self) -> None:
         """Make the counts those of the steps that have been applied. This waits for the last one's verdict."""
@@ -267,13 +267,13 @@ def _names(entry: Any) -> Any:
     return entry if isinstance(entry, MutableMapping) else ()
 
 
-def _passes(parameters: Sequence[Tracked], now: Conditions) -> list[list[int]]:
+def _passes(parameters: Sequence[ParameterEntry], conditions: Conditions) -> list[list[int]]:
     """Distinct parameters that share memory are updated one after the other, as in PyTorch."""
     passes, rest = [], list(range(len(parameters)))
     while rest:
         later = []
         while pair := find_overlap([parameters[at].view for at in rest]):
-            if now.limits.need_norm:
+            if conditions.limits.need_norm:
                 first, second = (parameters[rest[at]].label for at in pair)
                 raise ValueError(
                     f"{first} and {second} share memory, which max_grad_norm and skip_nonfinite do not allow; "

@@ -22,13 +22,13 @@ from ...kernels.layout import Layout
 from ...kernels.skeletons.map import Map
 from ...kernels.update.precision import hold_state
 from ..optimizer import Optimizer
-from ..step.tracked import SCALES, Tracked
+from ..step.parameters import SCALES, ParameterEntry
 from .groups import GroupReader
 
 Entry: TypeAlias = dict[str, Any]
 Groups: TypeAlias = Sequence[Mapping[str, Any]]
 
-_KEEPERS = ("master", "residual")
+_MASTERS = ("master", "residual")
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 
 
@@ -38,10 +38,10 @@ def borrowed(tensor: torch.Tensor, label: str) -> View:
     return view._replace(buffer=Buffer(None, view.buffer.address))
 
 
-def track(tensor: torch.Tensor, position: int, name: str | None, reader: GroupReader) -> Tracked:
+def track(tensor: torch.Tensor, position: int, name: str | None, reader: GroupReader) -> ParameterEntry:
     """The position keys the rounding noise: names are optional in PyTorch, and need not be distinct."""
     label = f"parameter {position}" if name is None else f"parameter {name!r}"
-    parameter = Tracked(str(position), SimpleNamespace(_view=borrowed(tensor, label)), reader.group)
+    parameter = ParameterEntry(str(position), SimpleNamespace(_view=borrowed(tensor, label)), reader.group)
     parameter.label = label
     return parameter
 
@@ -65,7 +65,12 @@ def _unpacked(saved: Entry, label: str) -> Entry:
 
 
 def completed(
-    rule: type[Optimizer], parameter: Tracked, tensor: torch.Tensor, moments: Sequence[str], given: Entry, copy: bool
+    rule: type[Optimizer],
+    parameter: ParameterEntry,
+    tensor: torch.Tensor,
+    moments: Sequence[str],
+    given: Entry,
+    copy: bool,
 ) -> Entry:
     """The entry as a step needs it, with `step` as an int; `given` is left alone. What fits is shared unless `copy`."""
     # `ZeroRedundancyOptimizer` puts a state dict's entries straight into `state`, so a step can meet that form too.
@@ -110,7 +115,7 @@ def completed(
                 f"this process goes on with a copy, which the others do not see",
                 stacklevel=2,
             )
-    replaced = {"step", *_KEEPERS, *moments, *(name + SCALES for name in moments)}
+    replaced = {"step", *_MASTERS, *moments, *(name + SCALES for name in moments)}
     others = {name: value for name, value in given.items() if name not in replaced}
     return entry | (deepcopy(others) if copy else others)
 

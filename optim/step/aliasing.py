@@ -10,7 +10,7 @@ import numpy as np
 
 from ...devices.runtime.overlap import address_space, byte_range, overlapping, overlaps, same_elements
 from ...devices.runtime.view import View
-from .tracked import Tracked
+from .parameters import ParameterEntry
 
 _FEW = 48
 
@@ -18,9 +18,9 @@ _FEW = 48
 class ParameterMemory:
     """The byte ranges that parameters cover, merged and sorted."""
 
-    def __init__(self, parameters: Iterable[tuple[Tracked, View]]) -> None:
+    def __init__(self, parameters: Iterable[tuple[ParameterEntry, View]]) -> None:
         self._edges: dict[Hashable, list[int]] = {}
-        self._members: dict[Hashable, list[list[tuple[Tracked, View]]]] = {}
+        self._members: dict[Hashable, list[list[tuple[ParameterEntry, View]]]] = {}
         for parameter, view in sorted(parameters, key=lambda pair: pair[1].buffer.address):
             self.add(parameter, view)
 
@@ -30,7 +30,7 @@ class ParameterMemory:
         edges = self._edges.get(space, ()) if view.layout.size else ()
         return space, range(bisect_right(edges, low) // 2, (bisect_left(edges, high) + 1) // 2)
 
-    def add(self, parameter: Tracked, view: View) -> None:
+    def add(self, parameter: ParameterEntry, view: View) -> None:
         if not view.layout.size:
             return
         space, touched = self._touched(view)
@@ -43,7 +43,7 @@ class ParameterMemory:
         bounds = [*byte_range(view), *edges[2 * first : 2 * end]]
         edges[2 * first : 2 * end], members[first:end] = (min(bounds), max(bounds)), [joined]
 
-    def near(self, views: Iterable[View]) -> list[Tracked]:
+    def near(self, views: Iterable[View]) -> list[ParameterEntry]:
         """The parameters that may share memory with these views."""
         places = dict.fromkeys((space, at) for space, touched in map(self._touched, views) for at in touched)
         return [parameter for space, at in places for parameter, _ in self._members[space][at]]
@@ -73,8 +73,8 @@ class ParameterMemory:
 
         return all_at_once
 
-    def check(self, gradients: Iterable[tuple[Tracked, View]]) -> None:
-        suspects: dict[tuple[Hashable, int], list[tuple[Tracked, View]]] = {}
+    def check(self, gradients: Iterable[tuple[ParameterEntry, View]]) -> None:
+        suspects: dict[tuple[Hashable, int], list[tuple[ParameterEntry, View]]] = {}
         for owner, gradient in gradients:
             space, touched = self._touched(gradient)
             # A parameter may be its own gradient: each element is read before it is written.

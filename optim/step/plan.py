@@ -22,9 +22,9 @@ from ...kernels.update.rules import Rule
 from ..result import StepResult
 from .aliasing import ParameterMemory
 from .binding import NO_BUFFER, GradientLaunch
-from .coefficients import Cohort, Conditions
-from .guard import Guard
-from .tracked import SCALES, Tracked, as_reals
+from .coefficients import Bucket, Conditions
+from .norm import GlobalNorm
+from .parameters import SCALES, ParameterEntry, as_reals
 
 _UNMEASURED = StepResult()
 
@@ -38,12 +38,12 @@ class _Rows:
         self.nbytes = 0
         self.buffer = NO_BUFFER
 
-    def offset(self, cohort: int, length: int, dtype: DType) -> int:
-        if (cohort, dtype) not in self.offsets:
-            self.offsets[cohort, dtype] = self.nbytes
-            self.packers.append((cohort, row_packer(dtype, length)))
+    def offset(self, bucket: int, length: int, dtype: DType) -> int:
+        if (bucket, dtype) not in self.offsets:
+            self.offsets[bucket, dtype] = self.nbytes
+            self.packers.append((bucket, row_packer(dtype, length)))
             self.nbytes += 8 * length
-        return self.offsets[cohort, dtype]
+        return self.offsets[bucket, dtype]
 
 
 def describe(gradients: Sequence[View | None]) -> list[Any]:
@@ -55,9 +55,9 @@ class Plan:
     def __init__(
         self,
         rule: type[Rule],
-        parameters: Sequence[Tracked],
+        parameters: Sequence[ParameterEntry],
         gradients: Sequence[View | None],
-        now: Conditions,
+        conditions: Conditions,
         join_squares: Callable[[View], None] | None = None,
     ) -> None:
         self.description = describe(gradients)
@@ -67,18 +67,18 @@ class Plan:
         self.in_doubt: StepResult | None = None
         self._rule = rule
         self._parameters = parameters
-        self._limits, self._needs_norm = now.limits, now.limits.need_norm
+        self._limits, self._needs_norm = conditions.limits, conditions.limits.need_norm
         active = {at: gradient for at, gradient in enumerate(gradients) if gradient is not None}
         for at, gradient in active.items():
             parameters[at].check_gradient(gradient)
         active = {at: as_reals(gradient) for at, gradient in active.items()}
         self.active = [parameters[at] for at in active]
-        self._cohorts: list[Cohort] = []
-        self._guard = Guard(parameters, active, join_squares) if self._needs_norm and active else None
+        self._buckets: list[Bucket] = []
+        self._norm = GlobalNorm(parameters, active, join_squares) if self._needs_norm and active else None
         self._rows: dict[Device, _Rows] = {}
-        self._launches = [] if self._guard is None else list(self._guard.launches)
+        self._launches = [] if self._norm is None else list(self._norm.launches)
         self._norm_launches = len(self._launches)
-        kernels = self._sort_by_kernel(active, now)
+        kernels = self._sort_by_kernel(active, conditions)
         for device, rows in self._rows.items():
             rows.buffer = device.allocate(rows.nbytes)
         self._writes = [(writer(device, rows.buffer, rows.nbytes), rows.packers) for device, rows in self._rows.items()]
@@ -100,7 +100,7 @@ class Plan:
         self.known_commands: list[list[Command]] = []
 
     def _sort_by_kernel(
-        self, active: Mapping[int, View], now: Conditions
+        self, active: Mapping[int, View], conditions: Conditions
     ) -> dict[tuple[Device, Update], list[tuple[int, int]]]:
         """The position of each parameter and the offset of its coefficients, for each kernel."""
         kernels: dict[tuple[Device, Update], list[tuple[int, int]]] = {}
@@ -109,28 +109,28 @@ class Plan:
             parameter = self._parameters[at]
             group, device, dtype = parameter.group, parameter.view.device, parameter.view.layout.dtype
             number = numbers.setdefault((id(group), parameter.steps), len(numbers))
-            if number == len(self._cohorts):
-                self._cohorts.append(Cohort(self._rule, group, parameter.steps, now))
-            cohort, options = self._cohorts[number], group._options
+            if number == len(self._buckets):
+                self._buckets.append(Bucket(self._rule, group, parameter.steps, conditions))
+            bucket, options = self._buckets[number], group._options
             spec = Update(
                 self._rule,
-                cohort.signature,
+                bucket.signature,
                 dtype,
                 gradient.layout.dtype,
                 parameter.state_dtype(options),
-                parameter.keeper(options),
+                parameter.master_name(options),
                 parameter.is_stochastic(options),
                 self._needs_norm,
             )
             rows = self._rows.get(device) or self._rows.setdefault(device, _Rows())
-            kernels.setdefault((device, spec), []).append((at, rows.offset(number, cohort.length, arithmetic(dtype))))
+            kernels.setdefault((device, spec), []).append((at, rows.offset(number, bucket.length, arithmetic(dtype))))
         return kernels
 
     def _add_launches(
         self, device: Device, spec: Update, members: Sequence[tuple[int, int]], active: Mapping[int, View]
     ) -> None:
         names = state_names(spec.rule, spec.signature)
-        verdict = [] if self._guard is None else [self._guard.verdicts[device.info].buffer]
+        verdict = [] if self._norm is None else [self._norm.verdicts[device.info].buffer]
         operands, buffers = [], []
         for at, offset in members:
             parameter = self._parameters[at]
@@ -143,13 +143,13 @@ class Plan:
         positions = [at for at, _ in members]
         self._launches += [GradientLaunch(device, p, positions, buffers, 1) for p in update_map(spec).plan(operands)]
 
-    def rows(self, now: Conditions) -> list[list[float]] | None:
-        """Each cohort's coefficients for the next step, or None if it calls for other kernels."""
-        if now.limits is not self._limits and self._needs_norm != now.limits.need_norm:
+    def rows(self, conditions: Conditions) -> list[list[float]] | None:
+        """Each bucket's coefficients for the next step, or None if it calls for other kernels."""
+        if conditions.limits is not self._limits and self._needs_norm != conditions.limits.need_norm:
             return None
         rows = []
-        for cohort in self._cohorts:
-            if (row := cohort.row(self.taken, now)) is None:
+        for bucket in self._buckets:
+            if (row := bucket.row(self.taken, conditions)) is None:
                 return None
             rows.append(row)
         return rows
@@ -189,17 +189,17 @@ class Plan:
                 return commands
         return None
 
-    def run(self, rows: Sequence[Sequence[float]], commands: Sequence[Command], now: Conditions) -> StepResult:
+    def run(self, rows: Sequence[Sequence[float]], commands: Sequence[Command], conditions: Conditions) -> StepResult:
         for write, packers in self._writes:
             if len(packers) == 1:
                 write(packers[0][1](rows[packers[0][0]]))
             else:
-                write(b"".join([pack(rows[cohort]) for cohort, pack in packers]))
-        if self._guard is None:
+                write(b"".join([pack(rows[bucket]) for bucket, pack in packers]))
+        if self._norm is None:
             result, in_doubt = StepResult(0.0) if self._needs_norm else _UNMEASURED, None
         else:
-            result = self._guard.decide(commands[: self._norm_launches], now.limits, now.grad_scale)
-            commands, in_doubt = commands[self._norm_launches :], result if now.limits.skip_nonfinite else None
+            result = self._norm.decide(commands[: self._norm_launches], conditions.limits, conditions.grad_scale)
+            commands, in_doubt = commands[self._norm_launches :], result if conditions.limits.skip_nonfinite else None
         if len(commands) == 1 and type(command := commands[0]) is NativeCommands:
             # Python runs signal handlers only after a call, so nothing can come between these lines.
             self.taken, self.in_doubt = self.taken + 1, in_doubt

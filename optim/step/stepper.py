@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...devices.interop.foreign import is_instance, mark_written, pytorch_threads
-from ...devices.interop.survey import Survey, Surveyor
+from ...devices.interop.guard import ArrayGuard, Snapshot
 from ...devices.protocol import Command
 from ...devices.runtime import recording
 from ...devices.runtime.memory import download
@@ -20,8 +20,8 @@ from ...matrix.matrix import wrap
 from ..result import StepResult
 from .aliasing import ParameterMemory
 from .coefficients import Conditions, coefficients
+from .parameters import ParameterEntry, allocate_state, as_reals, check_distinct, gradient_view
 from .plan import Plan, describe
-from .tracked import Tracked, allocate_state, as_reals, check_distinct, gradient_view
 
 #: A plan, with the coefficients and the commands of one step.
 _Ready = tuple[Plan, list[list[float]], list[Command]]
@@ -38,7 +38,7 @@ class Stepper:
     def __init__(self, rule: type[Rule], *, is_for_pytorch: bool = False) -> None:
         self.rule = rule
         self._is_for_pytorch = is_for_pytorch
-        self.parameters: list[Tracked] = []
+        self.parameters: list[ParameterEntry] = []
         #: Where they lie, from the time that more are added.
         self._memory: ParameterMemory | None = None
         self._steps = 0
@@ -47,19 +47,19 @@ class Stepper:
         self._is_watching = False
         self._borrow_threads: Callable[[bool], object] | None = None
 
-    def add(self, added: Sequence[Tracked], now: Conditions) -> None:
+    def add(self, added: Sequence[ParameterEntry], conditions: Conditions) -> None:
         self._check_new(added)
-        self._keep(added, now)
+        self._keep(added, conditions)
 
-    def _check_new(self, added: Sequence[Tracked]) -> None:
+    def _check_new(self, added: Sequence[ParameterEntry]) -> None:
         if self._memory is None and self.parameters:
             self._memory = ParameterMemory((parameter, parameter.original) for parameter in self.parameters)
         near = [] if self._memory is None else self._memory.near(parameter.original for parameter in added)
         suspects = [*near, *added]
         check_distinct(suspects, [as_reals(parameter.original) for parameter in suspects])
 
-    def _keep(self, added: Sequence[Tracked], now: Conditions) -> None:
-        self.complete_state(added, now)
+    def _keep(self, added: Sequence[ParameterEntry], conditions: Conditions) -> None:
+        self.complete_state(added, conditions)
         self.forget_plan()
         self._is_watching = False
         self.parameters += added
@@ -89,19 +89,19 @@ class Stepper:
                 for parameter in plan.active:
                     parameter.steps += plan.taken
 
-    def settle(self, now: Conditions) -> None:
+    def settle(self, conditions: Conditions) -> None:
         """Bring every parameter's count and state up to date."""
         self.forget_plan()
-        self.complete_state(self.parameters, now)
+        self.complete_state(self.parameters, conditions)
 
-    def complete_state(self, parameters: Sequence[Tracked], now: Conditions) -> None:
+    def complete_state(self, parameters: Sequence[ParameterEntry], conditions: Conditions) -> None:
         """Allocate the state that the options call for and that is not there yet. Counts must be up to date."""
         names: dict[tuple[int, int], tuple[str, ...]] = {}
         wanted, beginners = [], []
         for parameter in parameters:
             group = parameter.group
             if (key := (id(group), parameter.steps)) not in names:
-                names[key] = state_names(self.rule, coefficients(self.rule, group, parameter.steps + 1, now)[0])
+                names[key] = state_names(self.rule, coefficients(self.rule, group, parameter.steps + 1, conditions)[0])
             layouts = parameter.state_layouts(names[key], group._options)
             wanted.append((parameter, {name: x for name, x in layouts.items() if name not in parameter.state}))
             if not parameter.steps:
@@ -109,7 +109,7 @@ class Stepper:
             if (
                 self.rule.counts_from_state
                 and names[key]
-                and not parameter.state.keys() - {parameter.keeper(group._options)}
+                and not parameter.state.keys() - {parameter.master_name(group._options)}
             ):
                 beginners.append(parameter)
         for (parameter, _), state in zip(wanted, allocate_state(wanted)):
@@ -133,13 +133,13 @@ class Stepper:
         """Around the reading of a file."""
         return nullcontext()
 
-    def step(self, gradients: list[Any], now: Conditions, samples: int | None = None) -> StepResult:
+    def step(self, gradients: list[Any], conditions: Conditions, samples: int | None = None) -> StepResult:
         if samples == 0:
             raise ValueError("samples: got 0, expected at least 1 where no other rank has any")
-        self._look()
-        return self._take(gradients, now)
+        self._check_parameters()
+        return self._apply(gradients, conditions)
 
-    def _look(self) -> None:
+    def _check_parameters(self) -> None:
         recording.forbid("an optimizer's step")
         if self._plan is not None and self._plan.in_doubt is not None:
             _ = self.steps
@@ -148,15 +148,15 @@ class Stepper:
         if self._watched and (seen := self._survey_watched(self._watched_arrays)) != self._watched_seen:
             self._follow_parameters(seen)
 
-    def _take(self, gradients: list[Any], now: Conditions) -> StepResult:
-        plan, rows, commands = self._steady(gradients, now) or self._prepare(gradients, now)
+    def _apply(self, gradients: list[Any], conditions: Conditions) -> StepResult:
+        plan, rows, commands = self._steady(gradients, conditions) or self._prepare(gradients, conditions)
         if self._tensors:
             mark_written(self._tensors)
         if self._borrow_threads is None:
-            return plan.run(rows, commands, now)
+            return plan.run(rows, commands, conditions)
         try:
             self._borrow_threads(True)
-            return plan.run(rows, commands, now)
+            return plan.run(rows, commands, conditions)
         finally:
             self._borrow_threads(False)
 
@@ -165,12 +165,12 @@ class Stepper:
         self._watched = [p for p in self.parameters if isinstance(p.array, np.ndarray) or _is_tensor(p.array)]
         self._watched_arrays = [parameter.array for parameter in self._watched]
         self._survey_watched, self._survey_gradients = (
-            Surveyor(len(x)).survey for x in (self._watched, self.parameters)
+            ArrayGuard(len(x)).survey for x in (self._watched, self.parameters)
         )
-        self._watched_seen: Survey | None = None
+        self._watched_seen: Snapshot | None = None
         self._is_watching = True
 
-    def _steady(self, gradients: list[Any], now: Conditions) -> _Ready | None:
+    def _steady(self, gradients: list[Any], conditions: Conditions) -> _Ready | None:
         """The last plan, if a quick look shows that it fits."""
         plan = self._plan
         if plan is None:
@@ -179,17 +179,17 @@ class Stepper:
         if commands is None and plan.is_flat:
             layouts, addresses = self._survey_gradients(gradients)
             commands = plan.commands_at(addresses) if layouts == self._layouts_seen else None
-        rows = None if commands is None else plan.rows(now)
+        rows = None if commands is None else plan.rows(conditions)
         return None if rows is None or commands is None else (plan, rows, commands)
 
-    def _prepare(self, gradients: list[Any], now: Conditions) -> _Ready:
+    def _prepare(self, gradients: list[Any], conditions: Conditions) -> _Ready:
         views = [gradient_view(parameter, gradient) for parameter, gradient in zip(self.parameters, gradients)]
         plan, description = self._plan, describe(views)
-        rows = plan.rows(now) if plan is not None and plan.description == description else None
+        rows = plan.rows(conditions) if plan is not None and plan.description == description else None
         if plan is None or rows is None:
-            self.settle(now)
-            plan = Plan(self.rule, self.parameters, views, now, self._join_squares)
-            rows = plan.rows(now)
+            self.settle(conditions)
+            plan = Plan(self.rule, self.parameters, views, conditions, self._join_squares)
+            rows = plan.rows(conditions)
             if rows is None:
                 raise ValueError(f"{self.rule.__name__}.coefficients gave two answers for the same options and step")
             self._tensors = [parameter.array for parameter in plan.active if _is_tensor(parameter.array)]
@@ -206,17 +206,17 @@ class Stepper:
             plan.remember(gradients, commands)
         return plan, rows, commands
 
-    def _follow_parameters(self, seen: Survey) -> None:
+    def _follow_parameters(self, seen: Snapshot) -> None:
         moved = {}
         for parameter in self._watched:
-            was, (now, view) = parameter.original, parameter.look(parameter.view.device)
-            if (now.device.info, *now.layout[:2]) != (was.device.info, *was.layout[:2]):
+            was, (new, view) = parameter.original, parameter.views(parameter.view.device)
+            if (new.device.info, *new.layout[:2]) != (was.device.info, *was.layout[:2]):
                 raise ValueError(
                     f"{parameter.label} was {was.layout.dtype} {was.layout.shape} on {was.device} and is now "
-                    f"{now.layout.dtype} {now.layout.shape} on {now.device}; make a new optimizer for it"
+                    f"{new.layout.dtype} {new.layout.shape} on {new.device}; make a new optimizer for it"
                 )
-            if (now.buffer.address, now.layout) != (was.buffer.address, was.layout):
-                moved[parameter] = now, view
+            if (new.buffer.address, new.layout) != (was.buffer.address, was.layout):
+                moved[parameter] = new, view
         if moved:
             originals = [moved[p][0] if p in moved else p.original for p in self.parameters]
             check_distinct(self.parameters, list(map(as_reals, originals)))

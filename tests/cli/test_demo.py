@@ -52,7 +52,7 @@ def test_a_failing_device_does_not_stop_the_others(monkeypatch, capsys, kind):
             raise kind("the driver gave up")
         return train(run, device)
 
-    monkeypatch.setattr(demo, "survey_backends", lambda: [("first", failing), ("second", cpu)])
+    monkeypatch.setattr(demo, "scan_devices", lambda: [("first", failing), ("second", cpu)])
     monkeypatch.setattr(runs.Run, "train", fail_or_train)
     assert cli.main(["demo"]) == 1
     out, err = capsys.readouterr()

@@ -81,10 +81,10 @@ def test_a_name_always_gives_the_same_device(machine):
     assert str(tercet.get_device("cuda:1")) == "cuda:1"
 
 
-def test_only_usable_devices_are_listed_and_the_survey_says_why(machine):
+def test_only_usable_devices_are_listed_and_the_scan_says_why(machine):
     machine(opencl_gpus=1, broken=("opencl:0",))
     assert [str(device) for device in tercet.list_devices()] == ["opencl:1", "cpu", "numpy"]
-    failures = {name: str(found) for name, found in registry.survey_backends() if isinstance(found, DeviceError)}
+    failures = {name: str(found) for name, found in registry.scan_devices() if isinstance(found, DeviceError)}
     assert failures == dict.fromkeys(["cuda", "opencl:0"], "there is none; install it")
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import tercet
 from tercet import Matrix, nn
 from tercet.optim import SGD, Adagrad, Adam, Lion, RMSprop
-from tercet.optim.distributed.packing import Located, Packer, Run, run_of
+from tercet.optim.distributed.packing import Gradients, Packer, Run, run_of
 from tercet.optim.step.binding import NO_BUFFER
 
 #: Three groups, the last with a partial pass that ends in the middle of a work-item's four lanes.
@@ -133,7 +133,7 @@ def packing(device):
         Matrix(values(SIZE, "bfloat16"), device=device),
     )
     runs = [Run(n, 0, run_of(message._view, n * SIZE, SIZE)) for n in range(2)]
-    Packer(runs)(Located([gradient.dtype, None], [gradient._view.buffer, NO_BUFFER]), [0.5, 0.3])
+    Packer(runs)(Gradients([gradient.dtype, None], [gradient._view.buffer, NO_BUFFER]), [0.5, 0.3])
     return [message.numpy()]
 
 

@@ -122,11 +122,11 @@ def test_literals_carry_their_type(number, c, opencl):
     assert [literal(number, DIALECTS[name]) for name in ("c", "cuda", "opencl")] == [c, c, opencl]
 
 
-def adam(dtype, keeper=None):
+def adam(dtype, master=None):
     signature, _ = coefficient_row(AdamRule, Adam([np.zeros(1, np.float32)], amsgrad=True).groups[0], 1)
     dtype = np.dtype(dtype)
     state = FLOAT64 if dtype == FLOAT64 else FLOAT32
-    return update_map(Update(AdamRule, signature, dtype, dtype, state, keeper)).kernel()
+    return update_map(Update(AdamRule, signature, dtype, dtype, state, master)).kernel()
 
 
 def double_precision_in(source):

@@ -31,7 +31,7 @@ class Job:
 
     def everyones(self, value):
         # A meeting first, which raises where the exchange would wait for a rank that has failed.
-        self.world._ranks.meet("a comparison")
+        self.world._ranks.rendezvous("a comparison")
         return self.comm.allgather(value)
 
     def assert_same_on_all(self, arrays):

@@ -82,7 +82,7 @@ def case_any_number_of_ranks_goes_on(job, shard):
         assert twins.opt.steps == leg + 1
         whole = twins.twin, twins.twin_params
         # The others may still be reading for their twins.
-        twins.world._ranks.meet("a leg's end")
+        twins.world._ranks.rendezvous("a leg's end")
         tercet.save(path, twins.params, twins.opt)
 
 
@@ -120,7 +120,7 @@ def case_a_load_that_fails_on_one_rank(job, shard):
     twins.run(1)
 
 
-def case_rank_0_alone_may_look_at_replicated_state(job):
+def case_rank_0_alone_may_fingerprint_replicated_state(job):
     twins = Twins(job, False, SGD, fine)
     twins.opt.momentum = twins.twin.momentum = 0.5
     if job.rank == 0:

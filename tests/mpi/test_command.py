@@ -17,10 +17,10 @@ from tests.ranks import mpiexec, start_job, wait_for
 MAIN = """
 import signal, sys
 from tercet import cli
-from tercet.train.mpi import meetings
+from tercet.train.mpi import rendezvous
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # A loaded machine must not turn an orderly end into an abort.
-meetings._PATIENCE_SECONDS = 60
+rendezvous._PATIENCE_SECONDS = 60
 sys.exit(cli.main())
 """
 #: Does something on rank 1, before the step with this number.
@@ -154,7 +154,7 @@ def test_bad_input_on_one_rank_or_all_is_said_once(first, second, message):
 
 def test_an_abort_during_a_run_is_one_line():
     hang = DURING.format(2, "time.sleep(600)")
-    fail = DURING.replace("(1, {})", "(0, 2)").format("meetings._PATIENCE_SECONDS = 0.1; raise OSError('disk full')")
+    fail = DURING.replace("(1, {})", "(0, 2)").format("rendezvous._PATIENCE_SECONDS = 0.1; raise OSError('disk full')")
     ranks = [(1, ["-c", before + MAIN, "train", *RUN.split()]) for before in (fail, hang)]
     job = wait_for(start_job(ranks))
     assert job.returncode != 0 and "tercet: error: disk full\n" in job.stderr and "Traceback" not in job.stderr

@@ -13,7 +13,7 @@ import numpy as np, tercet
 from mpi4py import MPI
 from tercet import nn
 from tercet.train import Checkpoint, Communicator
-from tercet.train.mpi import meetings
+from tercet.train.mpi import rendezvous
 signal.signal(signal.SIGINT, signal.default_int_handler)
 """
 SETUP = """
@@ -42,9 +42,9 @@ def feed(count=5, hook=lambda: None):
         yield np.ones((6, 2), 'float32'), np.ones((6, 2), 'float32')
 """
 CAUSE = "LookupError: the cause"
-IMPATIENT = "meetings._PATIENCE_SECONDS = 0.3\n"
+IMPATIENT = "rendezvous._PATIENCE_SECONDS = 0.3\n"
 # A loaded machine must not turn an orderly end into an abort.
-PATIENT = "meetings._PATIENCE_SECONDS = 60\n"
+PATIENT = "rendezvous._PATIENCE_SECONDS = 60\n"
 
 
 @pytest.fixture(autouse=True)
@@ -125,14 +125,14 @@ def test_ctrl_c_ends_a_job_in_which_one_rank_still_works():
     script = f"""
     if world.rank:
         # The last meeting has begun when this is first called.
-        usual = meetings._yield
+        usual = rendezvous._yield
         def press():
-            meetings._yield = usual
+            rendezvous._yield = usual
             try:
                 signal.raise_signal({signal.SIGINT:d})
             finally:
                 open('pressed', 'w').close()
-        meetings._yield, meetings._SPIN_SECONDS = press, 1000
+        rendezvous._yield, rendezvous._SPIN_SECONDS = press, 1000
     else:
         while not os.path.exists('pressed'):
             time.sleep(0.01)

@@ -14,7 +14,7 @@ from tercet.devices.backends.cpu.processor import allowed_cores, cpu_quota, usab
 from tercet.kernels.ir.trace import BLOCK
 from tercet.optim import Adam
 from tercet.optim.distributed.packing import ALIGNMENT
-from tercet.optim.distributed.shards import Stretches
+from tercet.optim.distributed.shards import Partition
 from tercet.train import Communicator
 from tercet.train.mpi.communicator import cores_of, launched_ranks
 from tests.arrays import normal
@@ -27,7 +27,7 @@ SIZES = st.lists(st.integers(0, 3) | st.integers(BLOCK - 20, BLOCK + 20) | st.in
 @example([0], 3)
 @example([0, 257, 0], 4)
 def test_stretches_cover_each_tensor_in_order_and_split_no_block(sizes, ranks):
-    stretches = Stretches(sizes, ranks)
+    stretches = Partition(sizes, ranks)
     for tensor, size in enumerate(sizes):
         spans = [stretches.span(tensor, rank) for rank in range(ranks)]
         assert [index for span in spans for index in range(*span)] == list(range(size))
@@ -37,7 +37,7 @@ def test_stretches_cover_each_tensor_in_order_and_split_no_block(sizes, ranks):
 
 @given(SIZES, st.integers(1, 9), st.integers(1, 40))
 def test_the_rows_of_messages_hold_each_value_once(sizes, ranks, units):
-    stretches, width = Stretches(sizes, ranks), units * ALIGNMENT
+    stretches, width = Partition(sizes, ranks), units * ALIGNMENT
     for rank in range(ranks):
         sent = []
         for skipped in range(0, stretches.longest, width):

@@ -44,7 +44,7 @@ def test_a_field_of_a_structured_array():
 def test_a_gradient_from_broadcast_arrays_raises_no_warning(name, monkeypatch):
     monkeypatch.setenv("TERCET_DEVICE", name)
     if name == "numpy":
-        monkeypatch.setattr("tercet.devices.interop.survey._native_survey", lambda _: None)
+        monkeypatch.setattr("tercet.devices.interop.guard._native_guard", lambda _: None)
     p = normal(0, (4, 3))
     g, _ = np.broadcast_arrays(normal(1, 3), p)
     opt = Adam([p])

@@ -89,17 +89,17 @@ def check(case):
     p, state, expected = run(case)
     rounding = case["weights"][1] if p.itemsize == 2 else None
     real = "float64" if p.dtype == np.float64 else "float32"
-    keeper = {"float16": "master", "bfloat16": "residual"}[p.dtype.name] if rounding == "master" else None
+    master = {"float16": "master", "bfloat16": "residual"}[p.dtype.name] if rounding == "master" else None
     assert state.pop("step") == STEPS
-    assert state.keys() & {"master", "residual"} == {keeper} - {None}
-    moments = {value.dtype.name for name, value in state.items() if name != keeper and "." not in name}
+    assert state.keys() & {"master", "residual"} == {master} - {None}
+    moments = {value.dtype.name for name, value in state.items() if name != master and "." not in name}
     assert moments == (set() if case["rule"] == "SGD" else {case["state_dtype"] or real})
 
     # Where a sign or a division is on an edge, rounding decides a whole step; so one value in twenty may miss.
     weight_error = (
         np.abs(expected) * SPACING[p.dtype.name] * {"nearest": STEPS, "stochastic": 2 * STEPS}.get(rounding, 1)
     )
-    step_error = max(SPACING[name] for name in [*moments, real, p.dtype.name if keeper is None else real])
+    step_error = max(SPACING[name] for name in [*moments, real, p.dtype.name if master is None else real])
     assert np.isfinite(p).all()
     assert np.mean(np.abs(p.astype(float) - expected) <= weight_error + 2 * STEPS * LR * step_error) >= 0.95
 

@@ -10,7 +10,7 @@ import weakref
 import pytest
 
 import tercet
-from tercet.devices.interop import survey
+from tercet.devices.interop import guard
 from tests.optim.drop_in import (
     HAS_NAMES,
     USUAL,
@@ -329,8 +329,8 @@ def test_a_channels_last_model_trains_as_with_pytorch(place):
 @pytest.mark.parametrize("has_check", [True, False])
 @pytest.mark.parametrize("what", ["gradient", "layout", "address"])
 def test_memory_may_change_between_steady_steps(what, has_check, place, monkeypatch):
-    assert survey._has_tensor_check(), "the quick check does not work with this PyTorch"
-    monkeypatch.setattr(survey, "_has_tensor_check", lambda: has_check)
+    assert guard._has_tensor_check(), "the quick check does not work with this PyTorch"
+    monkeypatch.setattr(guard, "_has_tensor_check", lambda: has_check)
     pair = twins("AdamW", lambda: weights(place=place, shapes=[(6, 6), (6, 6)]), foreach=False)
     run(pair)
     for opt in pair:

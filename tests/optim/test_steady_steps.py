@@ -68,11 +68,11 @@ FORMS = {
 
 
 @on("cpu", "numpy")
-@pytest.mark.parametrize("native", [True, False], ids=["survey in C", "survey in Python"])
+@pytest.mark.parametrize("native", [True, False], ids=["guard in C", "guard in Python"])
 def test_a_gradient_changes_its_form_between_steps(device, native, monkeypatch):
     monkeypatch.setenv("TERCET_DEVICE", device.info.name)
     if not native:
-        monkeypatch.setattr("tercet.devices.interop.survey._native_survey", lambda _: None)
+        monkeypatch.setattr("tercet.devices.interop.guard._native_guard", lambda _: None)
     forms = [form for first in FORMS for second in FORMS for form in (first, first, second)]
     # Small multiples of a power of two are exact in every dtype.
     grads = [np.round(g * 32) / 32 for g in gradients(len(forms), SHAPE)]
@@ -97,7 +97,7 @@ def test_one_list_refilled_and_reordered():
         assert_same_bits(p, train("cpu", np.zeros(5, np.float32), own, lr=0.05))
 
 
-def test_arrays_with_too_many_axes_for_the_quick_survey():
+def test_arrays_with_too_many_axes_for_the_quick_guard():
     shape = (2, 2, *[1] * 29)
     params, g = [np.zeros(shape, np.float32) for _ in range(20)], normal(1, shape)
     opt, grads = Adam(params, lr=0.05), [g, g, g, g.swapaxes(0, 1)]

@@ -14,7 +14,7 @@ from ...devices.backends.cpu import processor
 from ...devices.runtime.checks import check_count, check_flag
 from ...nn.layer import Layer, place_rows
 from ...nn.layers.normalization import BatchNorm
-from .transfers import MpiRanks
+from .collectives import MpiRanks
 
 #: Where the launchers of MPICH, Intel MPI, Open MPI and MVAPICH, and Slurm's, say how many ranks there are.
 _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")

@@ -37,24 +37,24 @@ class ParallelStep(TrainingStep):
         super().__init__(model, loss, optimizer, record=record)
         self._communicator: Communicator = optimizer.communicator
         self._ranks = self._communicator._ranks
-        self._ranks.agree("making a session", _facts_of(model, loss))
+        self._ranks.check_agreement("making a session", _facts_of(model, loss))
         self._ranks.broadcast([array._view for array in model.state_dict().values()])
         self._count, self._rows = 0, slice(0, 0)
         self._number = Layout.dense(arithmetic(self.dtype), ())
-        self._keepers = [layer for layer in self._layers if layer.buffers]
+        self._with_buffers = [layer for layer in self._layers if layer.buffers]
 
     def begin(self, seed: int, step: int) -> None:
         facts = {"the session's seed": str(seed), "the session's step": str(step)}
-        self._ranks.agree("the start of a run", _facts_of(self._model, self._loss) | facts)
+        self._ranks.check_agreement("the start of a run", _facts_of(self._model, self._loss) | facts)
         self._ranks.broadcast([array._view for array in self._model.state_dict().values()])
         super().begin(seed, step)
         self._count = 0
 
     def should_stop(self, wish: bool) -> bool:
-        return any(row[0] for row in self._ranks.meet("a training step", wish))
+        return any(row[0] for row in self._ranks.rendezvous("a training step", wish))
 
     def end(self) -> None:
-        self._ranks.meet("the end of its data")
+        self._ranks.rendezvous("the end of its data")
 
     def fail(self, error: BaseException) -> None:
         self._ranks.report(error)
@@ -66,7 +66,7 @@ class ParallelStep(TrainingStep):
             # A rank that was given only its own shard of the data would train on a share of that.
             targets = zlib.crc32(np.ascontiguousarray(y.numpy() if isinstance(y, Matrix) else y).tobytes())
             facts = {"the size of the global batch": str(count), _TARGETS: f"the checksum {targets:08x}"}
-            self._ranks.agree("a run's first batch", facts)
+            self._ranks.check_agreement("a run's first batch", facts)
         if count != self._count:
             self._count, self._rows = count, self._communicator.share(count, self._model)
         else:
@@ -76,12 +76,12 @@ class ParallelStep(TrainingStep):
         rows = self._rows
         samples = rows.stop - rows.start
         own = self._fill_gradients(x[rows], y[rows], rows.start).item() if samples else 0.0
-        counts, shares = list(zip(*self._ranks.meet("a batch's loss", count, own * (samples / count))))[:2]
+        counts, shares = list(zip(*self._ranks.rendezvous("a batch's loss", count, own * (samples / count))))[:2]
         if len(set(counts)) > 1:
-            self._ranks.agree("a batch's loss", {"the size of the global batch": str(count)})
+            self._ranks.check_agreement("a batch's loss", {"the size of the global batch": str(count)})
         result = self._optimizer.step(samples=samples)
-        if self._keepers:
-            arrays = (array for layer in self._keepers for _, array in layer._arrays())
+        if self._with_buffers:
+            arrays = (array for layer in self._with_buffers for _, array in layer._arrays())
             self._ranks.broadcast([array._view for array in arrays if not isinstance(array, Parameter)])
         loss = allocate(self.device, self._number)
         with np.errstate(over="ignore"):

@@ -56,5 +56,5 @@ def evaluate(model: Layer, loss: Loss, examples: Examples, communicator: Communi
     finally:
         model.train(was_training)
     if communicator is not None:
-        total, correct = np.cumsum(communicator._ranks.meet("scoring", total, correct), axis=0)[-1, :2].tolist()
+        total, correct = np.cumsum(communicator._ranks.rendezvous("scoring", total, correct), axis=0)[-1, :2].tolist()
     return Score(total / count, correct / count)

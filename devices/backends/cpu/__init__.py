@@ -42,7 +42,7 @@ class NativeCommands(partial[None]):
 class CpuDevice(HostDevice):
     def __init__(self) -> None:
         threads = default_threads()
-        self._compiler, self.runtime = first_working(c_source("threads.h", "pool.c", "survey.c"))
+        self._compiler, self.runtime = first_working(c_source("threads.h", "pool.c", "guard.c"))
         self.runtime.tercet_prepare()
         self._run_all = self.runtime.tercet_run_all
         self._run_all.restype = None

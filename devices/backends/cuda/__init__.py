@@ -25,7 +25,7 @@ from ...registry import open_device, opened_devices
 from ...runtime.view import View
 from ..probe import is_exact
 from . import advice, nvrtc
-from .turn import Turn, fork
+from .streams import StreamGuard, fork
 
 _BLOCK = (GROUP_SIZE["gpu"],)
 
@@ -65,10 +65,10 @@ def _open(index: int) -> Device:
 
 
 class _KernelCall:
-    __slots__ = ("arguments", "function", "grid", "held", "turn")
+    __slots__ = ("arguments", "function", "grid", "guard", "held")
 
-    def __init__(self, turn: Turn, function: Any, groups: int, table: Any, held: object) -> None:
-        self.turn = turn
+    def __init__(self, guard: StreamGuard, function: Any, groups: int, table: Any, held: object) -> None:
+        self.guard = guard
         self.function = function
         self.grid = (groups,)
         # CuPy checks no argument: this must be exactly one 64-bit pointer.
@@ -79,14 +79,14 @@ class _KernelCall:
         self.function(self.grid, _BLOCK, self.arguments, stream=stream)
 
     def __call__(self) -> None:
-        with self.turn as stream:
+        with self.guard as stream:
             self.enqueue(stream)
 
 
 class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         self.index = index
-        self.turn = Turn(index)
+        self.guard = StreamGuard(index)
         # A pool of its own: CuPy's would hand memory to other code while another stream still uses it.
         self._pool = cupy.cuda.MemoryPool()
         self._cublas_works: dict[tuple[DType, int], bool] = {}
@@ -104,7 +104,7 @@ class CudaDevice(Device):
         self.info = replace(self.info, exact=is_exact(self))
 
     def allocate(self, nbytes: int) -> Buffer:
-        with self.turn:
+        with self.guard:
             for _ in range(2 if nbytes <= self.info.max_buffer else 0):
                 try:
                     memory = self._pool.malloc(nbytes)
@@ -114,7 +114,7 @@ class CudaDevice(Device):
         raise out_of_memory(self, nbytes)
 
     def write(self, buffer: Buffer, data: bytes | Array) -> None:
-        with self.turn as stream:
+        with self.guard as stream:
             if isinstance(data, bytes):
                 _send(buffer.address, data, stream)
             else:
@@ -123,13 +123,13 @@ class CudaDevice(Device):
                 stream.synchronize()
 
     def read(self, buffer: Buffer, out: Array) -> None:
-        with self.turn as stream:
+        with self.guard as stream:
             runtime.memcpyAsync(out.ctypes.data, buffer.address, len(out), runtime.memcpyDeviceToHost, stream.ptr)
             stream.synchronize()
 
     def compile(self, kernel: Kernel) -> Any:
         binary = nvrtc.cached_build(kernel.source("cuda", "gpu"), self._target)
-        with self.turn:
+        with self.guard:
             module = cupy.cuda.Module()
             module.load(binary)
             return module.get_function(ENTRY)
@@ -137,13 +137,13 @@ class CudaDevice(Device):
     def bind(self, program: Any, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:
         addresses, held = addresses_and_handles(buffers)
         words = launch.table(addresses, scalars)
-        with self.turn as stream:
+        with self.guard as stream:
             try:
                 table = self._pool.malloc(len(words))
             except MemoryError:
                 raise out_of_memory(self, len(words)) from None
             _send(table.ptr, words, stream)
-        return _KernelCall(self.turn, program, launch.groups, table, held)
+        return _KernelCall(self.guard, program, launch.groups, table, held)
 
     def batch(self, commands: Sequence[Command]) -> Command:
         """A CUDA graph for each run of kernels; CuPy cannot capture the cuBLAS calls between them."""
@@ -154,7 +154,7 @@ class CudaDevice(Device):
         return parts[0] if len(parts) == 1 else super().batch(parts)
 
     def _graph(self, calls: Sequence[_KernelCall]) -> Command:
-        with self.turn:
+        with self.guard:
             recorder = cupy.cuda.Stream(non_blocking=True)
             recorder.begin_capture()
             try:
@@ -165,10 +165,10 @@ class CudaDevice(Device):
                 del recorder
 
         def run(held: object = calls) -> None:
-            with self.turn as stream:
+            with self.guard as stream:
                 graph[0].launch(stream)
 
-        weakref.finalize(run, self.turn.context.drop, graph).atexit = False
+        weakref.finalize(run, self.guard.context.drop, graph).atexit = False
         return run
 
     def gemm(self, out: tuple[Buffer, Layout], a: tuple[Buffer, Layout], b: tuple[Buffer, Layout]) -> Command | None:
@@ -176,7 +176,7 @@ class CudaDevice(Device):
             return None
 
         def run() -> None:
-            with self.turn.for_cupy():
+            with self.guard.for_cupy():
                 self._multiply(out, a, b)
 
         return run
@@ -191,7 +191,7 @@ class CudaDevice(Device):
             layout = Layout.dense(dtype, (8,) * axes)
             out, zeros = ((self.allocate(layout.nbytes), layout) for _ in range(2))
             self.write(zeros[0], bytes(layout.nbytes))
-            with self.turn.for_cupy():
+            with self.guard.for_cupy():
                 try:
                     self._multiply(out, zeros, zeros)
                     self._cublas_works[dtype, axes] = True
@@ -204,11 +204,11 @@ class CudaDevice(Device):
         return self._cublas_works[dtype, axes]
 
     def synchronize(self) -> None:
-        with self.turn as stream:
+        with self.guard as stream:
             stream.synchronize()
 
     def release_memory(self) -> None:
-        with self.turn as stream:
+        with self.guard as stream:
             stream.synchronize()
             self._pool.free_all_blocks()
 
@@ -219,7 +219,7 @@ class CudaDevice(Device):
         return Buffer(array, address), layout_of(array.dtype, array.shape, array.strides, address), True
 
     def export(self, buffer: Buffer, layout: Layout) -> Any:
-        with self.turn:
+        with self.guard:
             return self._array(buffer, layout)
 
     def _array(self, buffer: Buffer, layout: Layout) -> Any:
@@ -264,7 +264,7 @@ def adopt_interface(array: Any) -> View:
     device = open_device("cuda", index)
     if interface.get("stream") is not None:
         # The handles of the default streams mean those of the current GPU.
-        with device.turn.context.current():  # type: ignore[attr-defined]
+        with device.guard.context.current():  # type: ignore[attr-defined]
             runtime.streamSynchronize(interface["stream"])
     return View(device, Buffer(array, address), layout, not is_read_only)
 
@@ -272,7 +272,7 @@ def adopt_interface(array: Any) -> View:
 def _any_context() -> AbstractContextManager[None]:
     """Lends an open GPU's context to a thread that has none, for which CUDA would make one on GPU 0."""
     gpus = [device for device in opened_devices() if isinstance(device, CudaDevice)]
-    return gpus[0].turn.context.current() if gpus and not driver.ctxGetCurrent() else nullcontext()
+    return gpus[0].guard.context.current() if gpus and not driver.ctxGetCurrent() else nullcontext()
 
 
 def _send(address: int, data: bytes, stream: Any) -> None:

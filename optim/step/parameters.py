@@ -63,7 +63,7 @@ def as_reals(view: View) -> View:
     return view.reshaped(Layout(real, (*shape, 2), (*(2 * stride for stride in strides), 1)))
 
 
-class Tracked:
+class ParameterEntry:
     __slots__ = ("array", "first_block", "group", "label", "name", "original", "state", "steps", "view")
 
     def __init__(self, name: str, array: Any, group: Group, near: Device | None = None) -> None:
@@ -72,14 +72,14 @@ class Tracked:
         self.array = array
         self.group = group
         #: The array as it is, and as the kernels see it.
-        self.original, self.view = self.look(near)
+        self.original, self.view = self.views(near)
         #: The block of the whole parameter at which `view` starts.
         self.first_block = 0
         self.state: dict[str, View] = {}
         #: Lags behind while a plan is in use; see `Stepper.forget_plan`.
         self.steps = 0
 
-    def look(self, near: Device | None = None) -> tuple[View, View]:
+    def views(self, near: Device | None = None) -> tuple[View, View]:
         original = view_of(self.array, self.label, near)
         view = as_reals(original)
         checks.check_float(view, self.label)
@@ -97,7 +97,7 @@ class Tracked:
     def state_dtype(self, options: Mapping[str, Any]) -> DType:
         return dtype_named(options["state_dtype"]) if options["state_dtype"] else arithmetic(self.view.layout.dtype)
 
-    def keeper(self, options: Mapping[str, Any]) -> str | None:
+    def master_name(self, options: Mapping[str, Any]) -> str | None:
         """The name of the state that completes a 16-bit weight."""
         dtype = self.view.layout.dtype
         if dtype not in HALVES or options["rounding"] != "master":
@@ -109,13 +109,13 @@ class Tracked:
 
     def state_layouts(self, names: Sequence[str], options: Mapping[str, Any]) -> dict[str, Layout]:
         """Every array that is kept for a rule with these state names, in the order in which its kernel takes them."""
-        weight, stored, keeper = self.view.layout, self.state_dtype(options), self.keeper(options)
+        weight, stored, master = self.view.layout, self.state_dtype(options), self.master_name(options)
         # State lies as the weight does, unless noise or blocks make the kernel go in index order.
         if self.is_stochastic(options) or stored.itemsize < 4 or weight.is_dense:
             like = Layout.dense(stored, weight.shape)
         else:
             like = weight.dense_like(stored)
-        layouts = {} if keeper is None else {keeper: like._replace(dtype=INT16 if keeper == "residual" else FLOAT32)}
+        layouts = {} if master is None else {master: like._replace(dtype=INT16 if master == "residual" else FLOAT32)}
         for name in names:
             layouts[name] = like
             if stored == INT8:
@@ -134,7 +134,7 @@ class Tracked:
             wrap(self.state[name]).copy_from(source)
 
 
-def gradient_view(parameter: Tracked, gradient: Any) -> View | None:
+def gradient_view(parameter: ParameterEntry, gradient: Any) -> View | None:
     if gradient is None:
         return None
     # Arithmetic on an array with no axes gives a scalar.
@@ -142,13 +142,13 @@ def gradient_view(parameter: Tracked, gradient: Any) -> View | None:
     return view_of(array, f"the gradient of {parameter.label}", parameter.view.device)
 
 
-def check_distinct(parameters: Sequence[Tracked], views: Sequence[View]) -> None:
+def check_distinct(parameters: Sequence[ParameterEntry], views: Sequence[View]) -> None:
     if pair := find_overlap(views):
         first, second = (parameters[position].label for position in pair)
         raise ValueError(f"{first} and {second} share memory, so it would be updated twice; pass tied weights once")
 
 
-def allocate_state(wanted: Sequence[tuple[Tracked, Mapping[str, Layout]]]) -> list[dict[str, View]]:
+def allocate_state(wanted: Sequence[tuple[ParameterEntry, Mapping[str, Layout]]]) -> list[dict[str, View]]:
     """Zeroed state, in one arena for each device and name."""
     arenas: dict[tuple[Device, str], list[tuple[int, Layout]]] = {}
     for position, (parameter, layouts) in enumerate(wanted):

@@ -12,26 +12,26 @@ import zlib
 from collections.abc import Callable, Sequence
 from types import TracebackType
 
-from . import aborts, meetings
-from .meetings import CRASHED, EXITED, Meetings, RankError, summary, wait
+from . import aborts, rendezvous
+from .rendezvous import CRASHED, EXITED, RankError, Rendezvous, summary, wait
 
-#: The name of a session's thread, which may be at a meeting while the main one crashes.
+#: The name of a session's thread, which may be at a rendezvous while the main one crashes.
 TRAINING_THREAD = "tercet-training"
 
-_open: list[Meetings] = []
+_open: list[Rendezvous] = []
 
 
-def _close_all() -> list[Meetings]:
-    """The meetings that this process was part of, the largest first."""
+def _close_all() -> list[Rendezvous]:
+    """The groups of ranks that this process was part of, the largest first."""
     own = [group for group in _open if group._process == os.getpid() and not group._mpi.Is_finalized()]
     _open.clear()
     if any(group.size > 1 for group in own) and threading.current_thread() is threading.main_thread():
-        # The others count on this rank until the last meeting, and it is leaving anyway.
+        # The others count on this rank until the last rendezvous, and it is leaving anyway.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     return sorted(own, key=lambda group: -group.size)
 
 
-def _end(own: Sequence[Meetings], purpose: bytes, numbers: Sequence[float], seconds: float) -> bool:
+def _end(own: Sequence[Rendezvous], purpose: bytes, numbers: Sequence[float], seconds: float) -> bool:
     """Whether all their ranks came to an end in time."""
     left = list(own)
 
@@ -50,7 +50,7 @@ def end_job(error: BaseException, show: Callable[[], object]) -> None:
         return
     largest = own[0]
     is_training = largest.size > 1 and any(thread.name == TRAINING_THREAD for thread in threading.enumerate())
-    if is_training or not _end(own, CRASHED, fingerprint, meetings._PATIENCE_SECONDS):
+    if is_training or not _end(own, CRASHED, fingerprint, rendezvous._PATIENCE_SECONDS):
         aborts.abort(largest._mpi, show, aborts.status_for(error))
     errors = {rank: row[1:3] for rank, row in enumerate(largest._rows()) if row[0] == CRASHED}
     # Errors that only follow from another are shown if there is nothing better.
@@ -61,7 +61,7 @@ def end_job(error: BaseException, show: Callable[[], object]) -> None:
     # A launcher kills the others as soon as one has failed, perhaps before the message is out.
     largest._comm.Barrier()
     if largest.size < largest._mpi.COMM_WORLD.size:
-        # The rest of the job comes to none of these meetings, and may be waiting for this rank.
+        # The rest of the job comes to no rendezvous of this group, and may be waiting for this rank.
         aborts.abort(largest._mpi, lambda: None, aborts.status_for(error))
 
 
@@ -82,7 +82,7 @@ def _on_exit() -> None:
         own[0]._comm.Barrier()
 
 
-def watch(group: Meetings) -> None:
+def watch(group: Rendezvous) -> None:
     """When this process ends, it tells their other ranks."""
     if not _open and sys.excepthook is not _on_uncaught:
         aborts.usual_hook, sys.excepthook = sys.excepthook, _on_uncaught

@@ -7,7 +7,7 @@
 typedef struct { char *data; int rank; intptr_t *shape, *strides; void *base, *dtype; int flags; } array_fields;
 typedef void *(*get_item_fn)(void *list, intptr_t index);
 /* `words` holds an address for each item, then words that describe the layouts, `used` in all. */
-typedef struct { int64_t get_item, header, array_type, none, count, room, used, words[]; } survey;
+typedef struct { int64_t get_item, header, array_type, none, count, room, used, words[]; } snapshot;
 
 #define ALIGNED_AND_WRITEABLE 0x500
 enum { UNFIT = -1, NEW_ADDRESSES = 1, NEW_LAYOUTS = 2 };
@@ -16,7 +16,7 @@ enum { UNFIT = -1, NEW_ADDRESSES = 1, NEW_LAYOUTS = 2 };
 /* Says what has changed since the last call, or UNFIT if an item is neither a plain array nor None, or the words do not
  * fit.
  */
-EXPORT int tercet_survey(void *list, survey *out) {
+EXPORT int tercet_guard(void *list, snapshot *out) {
     const int64_t before = out->used;
     int64_t used = out->count;
     int news = before ? 0 : NEW_ADDRESSES;

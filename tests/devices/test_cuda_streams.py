@@ -12,7 +12,7 @@ import pytest
 
 import tercet
 from tercet import Matrix
-from tercet.train.mpi.transfers import MpiRanks
+from tercet.train.mpi.collectives import MpiRanks
 from tests.backends import emulated_gpu, need, open_backend
 from tests.devices.test_cuda import delay
 from tests.emulation import driver
@@ -149,7 +149,12 @@ def test_gpu_aware_mpi_is_called_with_the_arrays_gpu_current_and_free_for_other_
     data = SimpleNamespace(**dict.fromkeys(["Allreduce", "Reduce_scatter_block", "Allgather", "Bcast"], collective))
     vars(ranks).update(rank=0, size=2, _is_gpu_aware=True, _mpi=mpi, _data=data)
     with ThreadPoolExecutor(1) as others, cupy.cuda.Device(0):
-        for transfer in (ranks.sum, ranks.sum_own_row, ranks.gather_rows, lambda view: ranks.broadcast([view])):
+        for transfer in (
+            ranks.all_reduce,
+            ranks.reduce_scatter,
+            ranks.all_gather,
+            lambda view: ranks.broadcast([view]),
+        ):
             transfer(matrix._view)
         assert (seen, cupy.cuda.Device().id) == ([1] * 4, 0)
 
@@ -201,7 +206,7 @@ def test_a_product_follows_pytorchs_stream_and_leaves_cupys_default_one_current(
     gpu, start = emulated_gpu(), np.sign(values(LARGE, "float32"))
     source, array, side = cupy.asarray(start), cupy.zeros(LARGE, "float32"), cupy.cuda.Stream(non_blocking=True)
     cupy.cuda.Device().synchronize()
-    monkeypatch.setattr(gpu.turn, "other_stream", lambda: side.ptr)
+    monkeypatch.setattr(gpu.guard, "other_stream", lambda: side.ptr)
 
     def work():
         with side:

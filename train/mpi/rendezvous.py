@@ -51,7 +51,7 @@ def wait(is_done: Callable[[], bool], seconds: float = math.inf) -> bool:
     return True
 
 
-class Meetings:
+class Rendezvous:
     def __init__(self, mpi: Any, comm: Any) -> None:
         # Its own, so that a note can never be taken for data or for a message of the user's.
         self._comm = comm.Dup()
@@ -60,7 +60,7 @@ class Meetings:
         self.size: int = comm.size
         self._notes = bytearray(_NOTE.size * self.size)
         self._request: Any = None
-        #: What the latest meeting has raised on all ranks.
+        #: What the latest rendezvous has raised on all ranks.
         self._known: BaseException | None = None
 
     def _post(self, purpose: bytes, numbers: Sequence[float]) -> None:
@@ -91,20 +91,20 @@ class Meetings:
         return received.decode()
 
     def _failure_among(self, rows: Sequence[tuple[Any, ...]], own: str = "") -> BaseException | None:
-        """Every rank of a meeting calls this, since the first that failed sends its message."""
+        """Every rank of a rendezvous calls this, since the first that failed sends its message."""
         rank = next((rank for rank, row in enumerate(rows) if row[0] == _FAILED), None)
         if rank is None:
             return None
         text = self._text_of(rank, own[:_MESSAGE_BYTES])
         return aborts.interrupt_for(rows[rank][1]) or RankError(f"rank {rank} failed with {text}")
 
-    def meet(self, purpose: str, *numbers: float) -> Sequence[Sequence[float]]:
+    def rendezvous(self, purpose: str, *numbers: float) -> Sequence[Sequence[float]]:
         self._post(purpose.encode(), numbers)
         try:
             while not wait(self._is_answered, _PATIENCE_SECONDS):
                 Interrupts.stop_waiting()
         except BaseException as error:
-            self._leave_in_haste(max(aborts.status_for(error), 130))
+            self._abort_job(max(aborts.status_for(error), 130))
         rows = self._rows()
         own = rows[self.rank][0]
         for rank, row in enumerate(rows):
@@ -119,16 +119,16 @@ class Meetings:
                 )
         return [row[1:] for row in rows]
 
-    def _leave_in_haste(self, status: int) -> NoReturn:
+    def _abort_job(self, status: int) -> NoReturn:
         """A signal's handler has raised during a wait. The others will go on to send data that nobody receives."""
         aborts.abort(self._mpi, lambda: print(f"tercet: rank {self.rank} was interrupted", file=sys.stderr), status)
 
-    def agree(self, purpose: str, facts: Mapping[str, str]) -> None:
+    def check_agreement(self, purpose: str, facts: Mapping[str, str]) -> None:
         import json
 
         text = json.dumps(facts)
         digest = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest(), "little")
-        digests = [row[0] for row in self.meet(purpose, digest)]
+        digests = [row[0] for row in self.rendezvous(purpose, digest)]
         rank = next((rank for rank, other in enumerate(digests) if other != digests[0]), None)
         if rank is not None:
             first, second = (json.loads(self._text_of(root, text)) for root in (0, rank))
@@ -141,7 +141,7 @@ class Meetings:
             )
 
     def report(self, error: BaseException, seconds: float | None = None) -> None:
-        """Make the others' next meeting raise. If they do not come to one in time, the job is aborted."""
+        """Make the others' next rendezvous raise. If they do not come to one in time, the job is aborted."""
         if self._is_known_to_all(error):
             return
         self._post(_FAILED, [aborts.status_for(error)])
@@ -152,16 +152,16 @@ class Meetings:
 
     @contextmanager
     def together(self, purpose: str) -> Iterator[None]:
-        self.meet(purpose)
+        self.rendezvous(purpose)
         try:
             yield
         except BaseException as error:
             self.report(error, math.inf)
             raise
-        self.meet(purpose)
+        self.rendezvous(purpose)
 
     def _has_ended_with_all(self, purpose: bytes, numbers: Sequence[float]) -> bool:
-        """To be called until it is true. Ranks that still work raise at their meeting, and so come here too."""
+        """To be called until it is true. Ranks that still work raise at their rendezvous, and so come here too."""
         if self._request is None:
             self._post(purpose, numbers)
         if not self._is_answered():

@@ -25,7 +25,7 @@ from ...kernels.skeletons.reduce import Rows, count_chunks
 from ...kernels.update import norm
 from ..result import StepResult
 from .binding import NO_BUFFER, GradientLaunch
-from .tracked import Tracked
+from .parameters import ParameterEntry
 
 _VERDICT = Layout.dense(UINT8, (norm.VERDICT_BYTES,))
 
@@ -41,9 +41,9 @@ class Limits(NamedTuple):
         return self.skip_nonfinite or self.max_grad_norm is not None
 
 
-class Guard:
+class GlobalNorm:
     def __init__(
-        self, parameters: Sequence[Tracked], gradients: Mapping[int, View], join: Callable[[View], None] | None
+        self, parameters: Sequence[ParameterEntry], gradients: Mapping[int, View], join: Callable[[View], None] | None
     ) -> None:
         """`join` adds the sums of other ranks, where those hold other parts of the gradients."""
         self._join = join

@@ -18,12 +18,12 @@ from ..runtime.view import View
 from .foreign import is_instance, view_of
 
 _WORDS_PER_ARRAY = 20
-#: From survey.c: the words before the addresses, and the flag for a changed layout.
+#: From guard.c: the words before the addresses, and the flag for a changed layout.
 _HEAD, _NEW_LAYOUTS = 7, 2
 _new = tuple.__new__
 
 
-class Survey(NamedTuple):
+class Snapshot(NamedTuple):
     #: Equal between two surveys only if the arrays have the same devices and layouts, and None in the same places.
     layouts: Any
     #: 0 for None.
@@ -67,21 +67,21 @@ def _reader(array: Any) -> _Reader:
     return _readers[kind]
 
 
-class Surveyor:
+class ArrayGuard:
     """Surveys lists of one length. An array that cannot be described gives layouts that equal nothing."""
 
     def __init__(self, count: int) -> None:
         self._count = count
         cpu = next((device for device in opened_devices() if isinstance(device, CpuDevice)), None)
-        self._native = cpu and _native_survey(cpu)
+        self._native = cpu and _native_guard(cpu)
         self._words: Any = None
         self._address = 0
-        self._last: Survey | None = None
+        self._last: Snapshot | None = None
         #: The layouts of the last list of tensors and, once they have come twice, PyTorch's own check for them.
         self._tensor_layouts: Any = None
         self._tensor_check: Callable[..., bool] | None = None
 
-    def survey(self, arrays: list[Any]) -> Survey:
+    def survey(self, arrays: list[Any]) -> Snapshot:
         """While NumPy arrays stay as they are, this gives the very same object."""
         if self._native and (type(arrays[0]) is np.ndarray or arrays[0] is None):
             if self._words is None:
@@ -96,22 +96,22 @@ class Surveyor:
                 words, end = self._words, _HEAD + self._count
                 is_alike = last is not None and not news & _NEW_LAYOUTS
                 layouts = last.layouts if last and is_alike else words[end : _HEAD + words[_HEAD - 1]].tobytes()
-                self._last = found = _new(Survey, (layouts, words[_HEAD:end].tolist()))
+                self._last = found = _new(Snapshot, (layouts, words[_HEAD:end].tolist()))
                 return found
         try:
             if self._tensor_check is not None and self._tensor_check(*arrays):
-                return Survey(self._tensor_layouts, list(map(self._tensor_layouts[0].data_ptr, arrays)))
+                return Snapshot(self._tensor_layouts, list(map(self._tensor_layouts[0].data_ptr, arrays)))
             kinds = list(map(type, arrays))
             if kinds.count(kinds[0]) == len(kinds):
                 layout, address = _reader(arrays[0])
-                survey = Survey((kinds[0], list(map(layout, arrays))), list(map(address, arrays)))
+                survey = Snapshot((kinds[0], list(map(layout, arrays))), list(map(address, arrays)))
                 if layout is _of_tensor:
                     self._learn(arrays, survey.layouts)
                 return survey
             pairs = [(_reader(array), array) for array in arrays]
-            return Survey((kinds, [r.layout(array) for r, array in pairs]), [r.address(array) for r, array in pairs])
+            return Snapshot((kinds, [r.layout(array) for r, array in pairs]), [r.address(array) for r, array in pairs])
         except (TypeError, ValueError, RuntimeError):
-            return Survey(object(), [])
+            return Snapshot(object(), [])
 
     def _learn(self, tensors: list[Any], layouts: Any) -> None:
         if layouts != self._tensor_layouts:
@@ -145,7 +145,7 @@ def _has_tensor_check() -> bool:
 
 
 def _new_words(count: int, room: int) -> tuple[memoryview, int]:
-    """The struct that survey.c fills, and its address."""
+    """The struct that guard.c fills, and its address."""
     get_item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value or 0
     words = words_array("q", [get_item, object.__basicsize__, id(np.ndarray), id(None), count, room, 0])
     words.frombytes(bytes(8 * room))
@@ -153,9 +153,9 @@ def _new_words(count: int, room: int) -> tuple[memoryview, int]:
 
 
 @cache
-def _native_survey(cpu: CpuDevice) -> Callable[[list[Any], int], int] | None:
-    """survey.c, if it reads this Python's and this NumPy's objects correctly."""
-    survey = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(("tercet_survey", cpu.runtime))
+def _native_guard(cpu: CpuDevice) -> Callable[[list[Any], int], int] | None:
+    """guard.c, if it reads this Python's and this NumPy's objects correctly."""
+    survey = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(("tercet_guard", cpu.runtime))
     # Checked in Python first, where a wrong guess about the struct cannot follow a wild pointer.
     sample = np.empty((3, 5), np.float32)
     fields = (ctypes.c_ssize_t * 7).from_address(id(sample) + object.__basicsize__)

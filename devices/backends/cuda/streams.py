@@ -98,7 +98,7 @@ class _ForeignStream:
         return 0, self._pointer
 
 
-class Turn:
+class StreamGuard:
     """Entered around all work on one GPU. It makes the GPU current, and gives the stream to use.
 
     That is CuPy's current stream or, while that is a default one, PyTorch's. When it differs from the last one
@@ -110,7 +110,7 @@ class Turn:
         self._lock = threading.RLock()
         self._callers: list[int | None] = []
         self._last: Any = None
-        # No thread can name another's per-thread stream, so a turn on one leaves its thread and an event at its end.
+        # No thread can name another's per-thread stream, so work on one ends by noting its thread and an event.
         self._last_thread: threading.Thread | None = None
         self._end: Any = None
         #: Gives PyTorch's current stream, once one of its tensors has been seen.
@@ -154,7 +154,7 @@ class Turn:
 
     @contextmanager
     def for_cupy(self) -> Iterator[None]:
-        """A turn for those of CuPy's functions that take no stream, and work on its current one."""
+        """The guard for those of CuPy's functions that take no stream, and work on its current one."""
         with self as stream:
             # Not `with stream`, which goes back to the enclosing `with` and forgets the caller's `stream.use()`.
             callers_stream = cupy.cuda.get_current_stream()

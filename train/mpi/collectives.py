@@ -15,8 +15,8 @@ from ...kernels.dtypes import FLOAT32, UINT8, Array
 from ...kernels.layout import Layout
 from ...optim.distributed.packing import run_of
 from ...optim.distributed.ranks import MESSAGE
-from . import endings
-from .meetings import Meetings
+from . import shutdown
+from .rendezvous import Rendezvous
 
 
 def _bytes_of(view: View) -> View:
@@ -25,15 +25,15 @@ def _bytes_of(view: View) -> View:
 
 def _made_current(device: Any) -> AbstractContextManager[None]:
     """A GPU-aware MPI works on the current GPU. This takes no lock, so other threads can use that while MPI waits."""
-    return device.turn.context.current() if device.info.name.startswith("cuda:") else nullcontext()
+    return device.guard.context.current() if device.info.name.startswith("cuda:") else nullcontext()
 
 
-class MpiRanks(Meetings):
+class MpiRanks(Rendezvous):
     """The `Ranks` that optimizers work with."""
 
     def __init__(self, mpi: Any, comm: Any, is_gpu_aware: bool) -> None:
         super().__init__(mpi, comm)
-        endings.watch(self)
+        shutdown.watch(self)
         self._data = comm.Dup()
         self._is_gpu_aware = is_gpu_aware
         self._staging = np.empty(0, UINT8)
@@ -65,19 +65,19 @@ class MpiRanks(Meetings):
     def _real(self, view: View) -> Any:
         return self._mpi.FLOAT if view.layout.dtype == FLOAT32 else self._mpi.DOUBLE
 
-    def sum(self, values: View) -> None:
+    def all_reduce(self, values: View) -> None:
         everything, size, real = slice(0, None), values.layout.size, self._real(values)
         for start in range(0, size, MESSAGE):
             part = values if size <= MESSAGE else run_of(values, start, min(size - start, MESSAGE))
             self._send(part, lambda x: self._data.Allreduce(self._mpi.IN_PLACE, [x, real]), everything, everything)
 
-    def sum_own_row(self, rows: View) -> None:
+    def reduce_scatter(self, rows: View) -> None:
         real, first = self._real(rows), slice(0, rows.layout.nbytes // self.size)
         self._send(
             rows, lambda x: self._data.Reduce_scatter_block(self._mpi.IN_PLACE, [x, real]), slice(0, None), first
         )
 
-    def gather_rows(self, rows: View) -> None:
+    def all_gather(self, rows: View) -> None:
         width = rows.layout.nbytes // self.size
         own = slice(self.rank * width, (self.rank + 1) * width)
         self._send(rows, lambda x: self._data.Allgather(self._mpi.IN_PLACE, [x, self._mpi.BYTE]), own, slice(0, None))
@@ -96,7 +96,7 @@ class MpiRanks(Meetings):
             if dense is not view and self.rank != 0:
                 copy(view, dense)
 
-    def join(self, piece: Array, counts: Sequence[int], *, for_all: bool) -> Array:
+    def gather(self, piece: Array, counts: Sequence[int], *, for_all: bool) -> Array:
         joined = np.empty(sum(counts) if for_all or self.rank == 0 else 0, piece.dtype)
         target = [joined.view(UINT8), [count * piece.itemsize for count in counts]]
         if for_all:
