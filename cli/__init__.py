@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             with aborts.worded_by(_line_for):
                 return int(arguments.run(arguments))
         finally:
-            # Here, because at exit a failure could not be caught.
+            # Output is flushed here, because a failure at exit could not be caught.
             if sys.stdout is not None:
                 sys.stdout.flush()
     except KeyboardInterrupt as interrupt:

@@ -9,10 +9,10 @@ from __future__ import annotations
 import argparse
 from contextlib import ExitStack
 
-from ..formats.io.refusal import listed
 from ..formats.weights import layouts
 from ..formats.weights.contents import GOCUNETS
 from ..kernels.dtypes import FLOATS, INTEGERS, dtype_named
+from ..matrix.io.names import listed
 from .models import report
 
 
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         contents = reading.enter_context(files.opened(arguments.input))
         for pattern in arguments.drop:
             contents = changes.dropped(contents, pattern)
-        # First, so that 8-bit vectors can be taken apart and widened in one go.
+        # This comes first, so that 8-bit vectors can be taken apart and widened in one go.
         if arguments.layout and arguments.layout != layouts.VECTORED:
             contents = changes.with_layout(contents, arguments.layout, 0)
         for name in arguments.dtype:

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     scores_all = arguments.holdout == 1
     chosen = options.given(argparse.Namespace(**vars(arguments) | ({"holdout": None} if scores_all else {})))
-    # Another share than in training would put training examples into the test set.
+    # Holding out another share than the training did would put training examples into the test set.
     settings = options.fresh(options.of_data(Weights.of(arguments.file).metadata, arguments.file) | chosen)
     settings = replace(settings, holdout=0.0) if scores_all else settings
     task = prepare(settings, arguments.file, device_for(arguments.device, settings.reproducible))

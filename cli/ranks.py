@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+from ..optim.distributed.ranks import ranks_of
 from ..train.mpi.communicator import Communicator, launched_ranks
 
 #: A rank's number on its machine, from the launchers of MPICH and Intel MPI, Open MPI, MVAPICH and Slurm.
@@ -30,7 +31,7 @@ def join(gpu_aware: bool = False) -> Communicator | None:
         return None
     try:
         with warnings.catch_warnings():
-            # mpi4py's word on another library's launcher, which the error gives too.
+            # mpi4py warns when the launcher belongs to another MPI library, which Tercet's own error says too.
             warnings.filterwarnings("ignore", "suspicious MPI execution environment")
             return Communicator(gpu_aware=gpu_aware)
     except ImportError as error:
@@ -57,9 +58,9 @@ def downloading_once(communicator: Communicator | None, data: str) -> Iterator[N
     if communicator is None:
         yield
         return
-    is_named = any(row[0] for row in communicator._ranks.rendezvous("finding the data", not os.path.exists(data)))
+    is_named = any(row[0] for row in ranks_of(communicator).rendezvous("finding the data", not os.path.exists(data)))
     if is_named and communicator.rank:
-        communicator._ranks.rendezvous("reading the data")
+        ranks_of(communicator).rendezvous("reading the data")
     yield
     if is_named and not communicator.rank:
-        communicator._ranks.rendezvous("reading the data")
+        ranks_of(communicator).rendezvous("reading the data")

@@ -12,7 +12,7 @@ from typing import Any
 from ..train.recipes import MODELS, OPTIMIZERS
 
 _VARIABLES = {"data": "DATA_DIR", "splits": "N_SPLITS", "split": "SPLIT"}
-#: The others would change the weights that a resumed run passes through. The data is compared by its content.
+#: The settings that may differ on a resume. Any other would change the run. The data is compared by its content.
 _FREE_ON_RESUME = ("data", "epochs")
 _LEAST = {"epochs": 1, "batch_size": 1, "seed": 0, "splits": 1, "split": 0}
 _MOST = 2**63 - 1

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..matrix.matrix import Matrix
+from ..optim.distributed.ranks import ranks_of
 from ..train.mpi import aborts
 from ..train.mpi.communicator import Communicator
 from ..train.session import TrainingSession
@@ -59,7 +60,7 @@ class StopSignals:
         self._status = 128 + number
 
     def _terminate(self, number: int, frame: object) -> None:
-        # Noted too, because Python drops an exception that is raised inside a finalizer.
+        # The status is kept as well as raised, because Python drops an exception that is raised inside a finalizer.
         self._note(number, frame)
         # Launchers often send it twice, and the second must not abandon the save that the first has begun.
         if not isinstance(sys.exc_info()[1], KeyboardInterrupt):
@@ -73,6 +74,6 @@ class StopSignals:
         """Raise if a signal has come, to any rank."""
         status: float = self._status
         if self._communicator is not None:
-            status = max(row[0] for row in self._communicator._ranks.rendezvous("the end of an epoch", status))
+            status = max(row[0] for row in ranks_of(self._communicator).rendezvous("the end of an epoch", status))
         if interrupt := aborts.interrupt_for(status):
             raise interrupt

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from ..formats.calls import read_weights
+from ..optim.distributed.ranks import ranks_of
 from ..train import ProgressBar, recipes
 from ..train.mpi.communicator import Communicator
 from ..train.recipes.batches import Batches, Examples
@@ -67,7 +68,7 @@ def _run(arguments: argparse.Namespace, communicator: Communicator | None, signa
     is_resumed = _has_begun(start, output) if arguments.auto_resume else arguments.resume
     checkpoint = _checkpoint_to_resume(start, output, arguments.auto_resume) if is_resumed else None
     if checkpoint is None:
-        # Another share than in IN's training would put examples that it has seen into the test set.
+        # Holding out another share than IN's training did would put examples that it has seen into the test set.
         settings = options.fresh(({} if start is None else options.of_data(Weights.of(start).metadata, start)) | chosen)
     else:
         settings = options.resumed(
@@ -95,7 +96,7 @@ def _run(arguments: argparse.Namespace, communicator: Communicator | None, signa
         # Paths may differ between machines.
         facts = {name: repr(value) for name, value in record.items() if name not in ("data", "model", "start")}
         facts |= {"--resume": str(is_resumed), "the test data's checksum": _checksum(task.test)}
-        communicator._ranks.check_agreement("starting", facts)
+        ranks_of(communicator).check_agreement("starting", facts)
 
     sample = task.train.x.shape[1:]
     with TrainingSession(

@@ -54,7 +54,7 @@ class Case:
             else:
                 self._attempt(trial)
                 if opened is reference:
-                    # It supplies the expected bits, so only a difference from a reference's own is news.
+                    # The numpy device supplies the expected bits, so comparing it with itself would show nothing.
                     trial.same_bits = False if trial.same_bits is False else None
                 elif trial.outputs:
                     self._compare_bits(trial, reference)

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from ..devices.runtime.view import unwrap
 from ..kernels.dtypes import Array, dtype_named
 from ..matrix.matrix import Matrix, matmul
 from .case import Case
@@ -106,7 +107,7 @@ def _vendor(trial: Trial, dtype: str) -> None:
             a, b = make(trial, dtype, (*batch, m, k)), make(trial, dtype, (*batch, k, n))
             out = trial.blank((*batch, m, n), dtype, turn % 2)
             operands = out, _put(trial, a, transposed=turn == 1, offset=turn % 2), _put(trial, b, transposed=turn == 2)
-            if command := trial.bare.gemm(*((x._view.buffer, x._view.layout) for x in operands)):
+            if command := trial.bare.gemm(*((unwrap(x).buffer, unwrap(x).layout) for x in operands)):
                 command()
                 label = f"gemm of {a.shape} and {b.shape}{('', ', A transposed', ', B transposed', '')[turn]}"
                 if make is _whole:

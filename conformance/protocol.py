@@ -12,7 +12,7 @@ from ..devices.backends.probe import is_exact
 from ..devices.protocol import Buffer, Command, Device
 from ..devices.runtime.launch import bind_each
 from ..devices.runtime.memory import allocate_arena, download, from_host
-from ..devices.runtime.view import View
+from ..devices.runtime.view import View, unwrap
 from ..kernels.dtypes import INT32, Array
 from ..kernels.ir.trace import Trace
 from ..kernels.layout import Layout
@@ -147,7 +147,9 @@ def _commands_keep_memory(trial: Trial, *, batched: bool) -> None:
 def _many_jobs(trial: Trial) -> None:
     """More buffers than an OpenCL kernel has arguments."""
     pairs = [(any_bits(trial, "int32", length), any_bits(trial, "int32", length)) for length in LENGTHS * 2]
-    views = [(trial.put(x, n % 4, writable=True)._view, trial.put(y, n % 3)._view) for n, (x, y) in enumerate(pairs)]
+    views = [
+        (unwrap(trial.put(x, n % 4, writable=True)), unwrap(trial.put(y, n % 3))) for n, (x, y) in enumerate(pairs)
+    ]
     for command in bind_each(_mixing(), views, [5]):
         command()
     for (x, y), (view, _) in zip(pairs, views):

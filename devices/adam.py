@@ -9,7 +9,7 @@ from ..kernels.layout import Layout
 from ..kernels.update.fused import Update, coefficient_row, row_packer, update_map
 from ..kernels.update.rules import AdamRule
 from .interop.foreign import is_instance, mark_written, view_of
-from .protocol import Device
+from .protocol import STANDARD_KERNELS, Device
 from .runtime import checks, recording
 from .runtime.launch import launch
 from .runtime.overlap import find_overlap, overlaps, same_elements
@@ -101,3 +101,6 @@ class AdamKernel:
 
     def __repr__(self) -> str:
         return f"<Adam kernel for {self.dtype} on {self.device}>"
+
+
+STANDARD_KERNELS["adam"] = AdamKernel

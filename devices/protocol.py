@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 #: Work that is ready to run, any number of times. Calling it queues the work, in order, and need not wait.
 Command: TypeAlias = Callable[[], object]
 
+#: What every device supplies without writing it. Those kernels are built on this protocol, so they register here.
+STANDARD_KERNELS: dict[str, Callable[[Device, object], AdamKernel]] = {}
+
 
 class DeviceError(RuntimeError):
     """A device is missing or unusable, or its compiler failed."""
@@ -57,10 +60,10 @@ class Pointers(Sequence[Buffer]):
 
 
 def addresses_and_handles(buffers: Sequence[Buffer]) -> tuple[Sequence[int], object]:
-    """What a table needs, and what its command has to keep."""
+    """The addresses for a launch's table, and an object that the command must keep so that their memory lives."""
     if type(buffers) is Pointers:
         return buffers.addresses, None
-    return [buffer[1] for buffer in buffers], tuple(buffers)
+    return [buffer.address for buffer in buffers], tuple(buffers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,9 +154,7 @@ class Device(Protocol):
 
     def adam_kernel(self, dtype: object) -> AdamKernel:
         """The generated Adam kernel for parameters of a float dtype."""
-        from .adam import AdamKernel
-
-        return AdamKernel(self, dtype)
+        return STANDARD_KERNELS["adam"](self, dtype)
 
     if TYPE_CHECKING:
         # Devices are cache keys. A protocol has to say so, while at run time `object` supplies the fast hash.

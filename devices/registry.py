@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import importlib
 import os
 import re
@@ -13,8 +12,9 @@ from functools import cache, partial
 from typing import TypeAlias
 
 from .backends.cpu import MAX_THREADS, CpuDevice
-from .backends.host import NumpyDevice
+from .backends.evaluator import NumpyDevice
 from .protocol import Device, DeviceError
+from .reproducible import without_gemm
 from .runtime.checks import check_count
 
 #: A back end gives one function for each of its devices, which opens it; or it raises `DeviceError`.
@@ -123,26 +123,7 @@ def get_device(name: str | Device | None = "auto", *, reproducible: bool = False
         device = name
     else:
         raise TypeError(f"device: got {name!r}, expected a name such as 'cpu' or a Device")
-    return _without_gemm(device) if reproducible else device
-
-
-def _no_gemm(*_: object) -> None:
-    return None
-
-
-def _without_gemm(device: Device) -> Device:
-    """A twin that shares the device's memory and kernels, and so its `info`."""
-    if type(device).gemm is Device.gemm or is_reproducible_twin(device):
-        return device
-    if "_twin" not in vars(device):
-        twin = copy.copy(device)
-        vars(twin)["gemm"] = _no_gemm
-        vars(device)["_twin"] = twin
-    return vars(device)["_twin"]  # type: ignore[no-any-return]
-
-
-def is_reproducible_twin(device: Device) -> bool:
-    return device.gemm is _no_gemm
+    return without_gemm(device) if reproducible else device
 
 
 def _chosen_by_environment() -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import IO, Any, Literal, TypeAlias
 
 from ..kernels.dtypes import Array
+from ..matrix.io.stored import Network, saving
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
@@ -39,13 +40,13 @@ def save(
     views = {} if model is None else models.views_of(models.arrays_of(model))
     if model is not None and not views:
         raise ValueError("model: got no arrays, expected at least one")
-    with models.saving(optimizer) as is_writer:
+    with saving(optimizer) as is_writer:
         if not is_writer:
             return
         sections = {} if optimizer is None else {OPTIMIZER: models.state_of(optimizer)}
         weights = {name: of_view(view) for name, view in views.items()}
         contents = Contents(weights, plain.simplified(metadata or {}, ("metadata",)), sections)
-        if networks.is_network(model) and (format or files.format_by_suffix(file)) == GOCUNETS:
+        if isinstance(model, Network) and (format or files.format_by_suffix(file)) == GOCUNETS:
             with naming(label_of(file, "write")):
                 contents = networks.by_position(model, contents)
         files.write(file, contents, format)

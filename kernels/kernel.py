@@ -72,7 +72,7 @@ class Kernel(ABC):
         #: Whether the device must compute in float64.
         self.needs_float64 = needs_float64
         # Kept here, so that a program goes when either its kernel or its device does.
-        self._programs: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        self.programs: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
     @abstractmethod
     def source(self, dialect: Literal["c", "cuda", "opencl"], schedule: Schedule) -> str:

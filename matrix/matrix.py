@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ from ..devices.protocol import Device
 from ..devices.registry import get_device
 from ..devices.runtime.checks import check_flag, check_same_device, check_shape, check_writeable
 from ..devices.runtime.memory import as_host_array, dense_copy, download, fill, from_host, read_number
-from ..devices.runtime.view import View, allocate
+from ..devices.runtime.view import View, ViewOwner, allocate
 from ..kernels.dtypes import FLOATS, INTEGERS, SUPPORTED, Array, DType, as_dtype
 from ..kernels.layout import Layout, Shape
 from .io import exchange, transfer
@@ -41,7 +41,7 @@ def apply(operation: Operation, items: Sequence[Any], out: Any = None) -> Any:
 def _binary(operation: Operation, *, reflected: bool = False) -> Callable[[Matrix, Any], Matrix]:
     def method(self: Matrix, other: Any) -> Matrix:
         view = self._view
-        if isinstance(other, Matrix) and other._view[0] is view[0]:
+        if isinstance(other, Matrix) and other._view.device is view.device:
             other = other._view
         elif type(other) not in NUMBERS:
             if not isinstance(other, (*NUMBERS, list, tuple)) and not hasattr(other, "shape"):
@@ -59,7 +59,7 @@ def _operator(operation: Operation) -> tuple[Callable[[Matrix, Any], Matrix], ..
 
     def in_place(self: Matrix, other: Any) -> Matrix:
         view = self._view
-        if isinstance(other, Matrix) and other._view[0] is view[0]:
+        if isinstance(other, Matrix) and other._view.device is view.device:
             operation((view, other._view), (view,))
         elif type(other) in NUMBERS:
             operation((view, other), (view,))
@@ -70,14 +70,13 @@ def _operator(operation: Operation) -> tuple[Callable[[Matrix, Any], Matrix], ..
     return _binary(operation), _binary(operation, reflected=True), in_place
 
 
-class Matrix:
+class Matrix(ViewOwner):
     """A copy of `data` (numbers, nested sequences, or any library's array) on a device.
 
     The dtype is the data's unless one is given. The device is that of a Matrix or a GPU array, and otherwise "auto".
     """
 
-    __slots__ = ("__weakref__", "_view")
-    _view: View
+    __slots__ = ()
     _DTYPES = SUPPORTED
 
     def __init__(self, data: Any, dtype: object = None, device: DeviceName = None) -> None:
@@ -471,6 +470,12 @@ def wrap(view: View) -> Matrix:
     matrix = _new(Matrix)
     matrix._view = view
     return matrix
+
+
+def restore_gradients(pairs: Iterable[tuple[Parameter, Matrix | None]]) -> None:
+    """Give parameters gradients that they have had before, and that therefore need no check."""
+    for parameter, gradient in pairs:
+        parameter._grad = gradient
 
 
 def _shared(item: Any) -> Any:

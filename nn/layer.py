@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from ..devices.interop.foreign import view_of
@@ -13,14 +13,17 @@ from ..devices.runtime.checks import check_count, check_flag
 from ..devices.runtime.signals import Interrupts
 from ..kernels.dtypes import FLOATS, as_dtype
 from ..kernels.math.random import name_key, step_key
+from ..matrix.io.names import misfit
+from ..matrix.io.stored import Network, Traits
 from ..matrix.matrix import Matrix, Parameter, wrap
+from .description import built_in, is_built_in, options_of
 from .functional.arrays import as_input, gradient_of
 from .options import HasOptions, members
 
 Self = TypeVar("Self", bound="Layer")
 
 
-class Layer(HasOptions):
+class Layer(HasOptions, Network):
     """Subclass it with `forward` and `backward`.
 
     Parameters and Layers are found among its attributes, also inside lists, tuples and dicts.
@@ -29,6 +32,8 @@ class Layer(HasOptions):
     #: The names of Matrix attributes that are saved with the parameters but not trained. Update them in place.
     buffers: ClassVar[tuple[str, ...]] = ()
     training = True
+    #: What the class says of itself. `_traits` adds what depends on an instance's options.
+    _TRAITS: ClassVar[Traits] = Traits()
 
     def forward(self, x: Matrix) -> Matrix:
         """The output. Keep on `self` whatever `backward` needs."""
@@ -54,6 +59,21 @@ class Layer(HasOptions):
     def _may_follow(self, other: Layer) -> bool:
         """Whether running this layer after the next one instead gives the same results for less work."""
         return False
+
+    def _traits(self) -> Traits:
+        """Windows and statistics are known by PyTorch's names for their attributes, so that users' layers count too."""
+        is_channels_last = getattr(self, "layout", None) == "NHWC" if hasattr(self, "kernel_size") else None
+        return self._TRAITS._replace(
+            is_channels_last=is_channels_last, has_running_statistics=hasattr(self, "running_mean")
+        )
+
+    def _traits_by_name(self) -> dict[str, Traits]:
+        return {name: _traits_of(layer) for name, layer in self.layers().items()}
+
+    @staticmethod
+    def _weight_shape(options: Mapping[str, Any]) -> list[Any] | None:
+        """The shape of the weight that the constructor would allocate for these unchecked arguments, if any."""
+        return None
 
     def _initialize(self, key: int) -> None:
         """Draw this layer's own parameters."""
@@ -123,18 +143,9 @@ class Layer(HasOptions):
             raise TypeError(f"state_dict: got {type(state_dict).__name__}, expected a dict of arrays by name")
         own = self.state_dict()
         shapes = {name: tuple(getattr(value, "shape", ("no array",))) for name, value in state_dict.items()}
-        problems = {
-            "missing": [repr(name) for name in own if name not in shapes],
-            "unexpected": [repr(name) for name in shapes if name not in own],
-            "mismatched": [
-                f"{name!r} (got shape {shapes[name]}, expected {array.shape})"
-                for name, array in own.items()
-                if shapes.get(name, array.shape) != array.shape
-            ],
-        }
-        if any(problems.values()):
-            listed = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in problems.items() if names)
-            raise ValueError(f"state_dict does not fit the {type(self).__name__}; {listed}")
+        expected = {name: f"shape {array.shape}" for name, array in own.items()}
+        if problem := misfit(expected, {name: f"shape {shape}" for name, shape in shapes.items()}):
+            raise ValueError(f"state_dict does not fit the {type(self).__name__}; {problem}")
         converted = {name: Matrix(state_dict[name], array.dtype, array.device) for name, array in own.items()}
         with Interrupts():
             for name, array in own.items():
@@ -175,8 +186,6 @@ class Layer(HasOptions):
         return self
 
     def __repr__(self) -> str:
-        from .description import options_of
-
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in options_of(self).items())})"
 
 
@@ -209,12 +218,39 @@ def reseed(model: Layer, seed: int, step: int) -> None:
         layer._reseed(_key(seed, path), step)
 
 
-def place_rows(model: Layer, first: int, count: int) -> None:
-    """With no rows, the model sits out one training pass."""
-    for layer in model.layers().values():
-        layer._place_rows(first, count)
+def place_rows(layers: Iterable[Layer], rows: slice) -> None:
+    """Say which rows of a global batch the next passes get. With none, the layers sit out one training pass."""
+    for layer in layers:
+        layer._place_rows(rows.start, rows.stop - rows.start)
 
 
+def buffers_of(layers: Iterable[Layer]) -> list[Matrix]:
+    return [array for layer in layers for _, array in layer._arrays() if not isinstance(array, Parameter)]
+
+
+def forward_to_train(model: Layer, x: Matrix) -> Matrix:
+    return model._forward_to_train(x)
+
+
+def backward_to_parameters(model: Layer, gradient: Matrix) -> None:
+    model._backward_to_parameters(gradient)
+
+
+def _traits_of(layer: Layer) -> Traits:
+    # A subclass may have another `forward`, so what its base says of shapes need not hold.
+    return layer._traits() if is_built_in(layer) else layer._traits()._replace(output_shape=None, features=None)
+
+
+def traits_in_order(layer: Layer) -> Iterator[Traits]:
+    """Those of the layers that a model runs one after another, as far as that is known."""
+    if type(layer).forward is Sequential.forward:
+        for _, child in layer._children():
+            yield from traits_in_order(child)
+    else:
+        yield _traits_of(layer)
+
+
+@built_in
 class Sequential(Layer):
     """Layers one after another: `Sequential(a, b)` names them "0" and "1", and `Sequential(fc=a, act=b)` as given."""
 

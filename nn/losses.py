@@ -8,11 +8,13 @@ from typing import Any
 from ..devices.interop.foreign import view_of
 from ..devices.runtime import recording
 from ..devices.runtime.checks import check_number, check_same_device, check_shape
+from ..devices.runtime.view import unwrap
 from ..kernels.dtypes import INTEGERS, arithmetic, as_dtype
 from ..matrix.functions import clip, exp, log, maximum, where
 from ..matrix.matrix import Matrix, wrap
 from ..matrix.ops import indexing
 from ..matrix.user_kernel import FusedKernel, kernel
+from .description import built_in
 from .functional.arrays import as_input, empty_like, saved, wide
 from .layers.activations import LogSoftmax
 from .options import HasOptions
@@ -33,11 +35,17 @@ class Loss(HasOptions):
         prediction = as_input(prediction, "prediction", None)
         view = view_of(target, "target", prediction.device)
         as_dtype(view.layout.dtype, argument="target")
-        check_same_device(view, "target", prediction._view, "the prediction")
+        check_same_device(view, "target", unwrap(prediction), "the prediction")
         return self.forward(prediction, wrap(view))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+
+def last_prediction(loss: Loss) -> Matrix | None:
+    """What a built-in loss was last given."""
+    prediction = vars(loss).get("_prediction")
+    return prediction if isinstance(prediction, Matrix) else None
 
 
 @kernel(reduce="sum")
@@ -50,6 +58,7 @@ _at_the_label = kernel(lambda like, label, column, count: where(label == column,
 _beside_the_label = kernel(lambda log_p, label, column, count: (exp(log_p) - where(label == column, 1, 0)) / count)
 
 
+@built_in
 class NLLLoss(Loss):
     """The negative log-likelihood of (N, classes) log-probabilities, for (N,) integer labels."""
 
@@ -59,14 +68,14 @@ class NLLLoss(Loss):
         if prediction.ndim != 2 or 0 in prediction.shape:
             raise ValueError(f"prediction: got shape {prediction.shape}, expected (N, classes) with neither 0")
         count, classes = prediction.shape
-        check_shape(target._view, "target", (count,))
+        check_shape(unwrap(target), "target", (count,))
         as_dtype(target.dtype, INTEGERS, "target")
         recording.outside_replay(lambda: indexing.whole_numbers(target, None, 0, classes, "target"))
         self._prediction = prediction
         self._operands = (
             self._log_probabilities(wide(prediction)),
             target[:, None],
-            wrap(indexing.counting(target._view, classes)),
+            wrap(indexing.counting(unwrap(target), classes)),
         )
         result: Matrix = _negative_likelihood(*self._operands, classes, float(count))
         return result
@@ -80,6 +89,7 @@ class NLLLoss(Loss):
         return result
 
 
+@built_in
 class CrossEntropyLoss(NLLLoss):
     """The negative log-likelihood of the softmax of (N, classes) scores, for (N,) integer labels."""
 
@@ -98,7 +108,7 @@ class _Elementwise(Loss):
 
     def forward(self, prediction: Matrix, target: Matrix) -> Matrix:
         # Broadcasting (N, 1) against (N,) would silently compare everything with everything.
-        check_shape(target._view, "target", prediction.shape)
+        check_shape(unwrap(target), "target", prediction.shape)
         if prediction.size == 0:
             raise ValueError(f"prediction: got shape {prediction.shape}, expected at least one element")
         real = arithmetic(prediction.dtype)
@@ -112,6 +122,7 @@ class _Elementwise(Loss):
         return result
 
 
+@built_in
 class MSELoss(_Elementwise):
     """The mean squared difference."""
 
@@ -119,6 +130,7 @@ class MSELoss(_Elementwise):
     _slope = kernel(lambda x, t, count: 2 * (x - t) / count)
 
 
+@built_in
 class BCELoss(_Elementwise):
     """The binary cross-entropy of probabilities. Logarithms stop at -100, as in PyTorch; past [0, 1] it is NaN."""
 
@@ -132,6 +144,7 @@ def _log_one_minus(p: Any) -> Any:
     return where(rounded == 1, -p, log(rounded) * (p / (1 - rounded)))
 
 
+@built_in
 class HuberLoss(_Elementwise):
     """Half the squared difference up to `delta`, and linear beyond."""
 

@@ -9,9 +9,10 @@ from ..devices.runtime.checks import check_number
 from ..kernels.ir.graph import Value, sqrt
 from ..kernels.math.functions import sign
 from ..kernels.update.rules import AdamRule, lerp, same_switches
-from .optimizer import Optimizer
+from .optimizer import Optimizer, built_in
 
 
+@built_in
 class Adam(AdamRule, Optimizer):
     """Adam, with `torch.optim.Adam`'s formulas. Its weight decay is added to the gradient."""
 
@@ -30,6 +31,7 @@ class Adam(AdamRule, Optimizer):
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, **options)
 
 
+@built_in
 class AdamW(Adam):
     """Adam with weight decay applied to the parameter directly (Loshchilov and Hutter, 2019)."""
 
@@ -48,6 +50,7 @@ class AdamW(Adam):
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
 
 
+@built_in
 class SGD(Optimizer):
     """Gradient descent, with `torch.optim.SGD`'s momentum, dampening and Nesterov option.
 
@@ -98,6 +101,7 @@ class SGD(Optimizer):
         return p - c.lr * g
 
 
+@built_in
 class RMSprop(Optimizer):
     """RMSprop, with `torch.optim.RMSprop`'s formulas.
 
@@ -148,6 +152,7 @@ class RMSprop(Optimizer):
         return p - c.lr * direction
 
 
+@built_in
 class Adagrad(Optimizer):
     """Adagrad, with `torch.optim.Adagrad`'s formulas.
 
@@ -185,6 +190,7 @@ class Adagrad(Optimizer):
         return p - g / (sqrt(state.sum) + c.eps) * c.lr
 
 
+@built_in
 class Lion(Optimizer):
     """Lion, which steps by the sign of its momentum. Its weight decay is decoupled.
 

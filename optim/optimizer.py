@@ -5,29 +5,42 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from ..devices.runtime.checks import check_count, check_flag, check_number
+from ..devices.runtime.signals import Interrupts
 from ..kernels.update.rules import Rule
+from ..matrix.io.names import by_name, check_collection, mismatched_names
+from ..matrix.io.stored import Checkpointed
 from . import state
-from .options import COMMON, Group, merged
+from .distributed.ranks import HasRanks, ranks_of
+from .options import COMMON, Group, merged, update_all
 from .result import StepResult
 from .schedules import Schedule, check_schedule
 from .step.coefficients import Conditions
 from .step.norm import Limits
-from .step.parameters import ParameterEntry, is_array, mismatched_names, named
+from .step.parameters import ParameterEntry
 from .step.stepper import Stepper
 
 _DEFAULT: Any = object()
 _ARGUMENTS = ("params", "seed", "shard_state")
 # Outside this range a scale or its reciprocal does not fit in float32.
-_SCALES = 2.0**-126, 2.0**126
+GRAD_SCALES = 2.0**-126, 2.0**126
+#: Tercet's own optimizers by name, which are the ones that an archive can make again.
+BUILT_IN: dict[str, type[Optimizer]] = {}
+
+Kind = TypeVar("Kind", bound="type[Optimizer]")
+
+
+def built_in(kind: Kind) -> Kind:
+    BUILT_IN[kind.__name__] = kind
+    return kind
 
 
 def check_parallel(communicator: Any, shard_state: Any) -> None:
     if check_flag(shard_state, "shard_state") and communicator is None:
         raise ValueError("shard_state: got True without a communicator, expected communicator=Communicator() too")
-    if communicator is not None and not hasattr(communicator, "_ranks"):
+    if communicator is not None and not isinstance(communicator, HasRanks):
         raise TypeError(
             f"communicator: got {type(communicator).__name__}, expected a tercet.train.Communicator, "
             f"which can wrap one of mpi4py's"
@@ -41,10 +54,10 @@ def _stepper_for(rule: type[Rule], communicator: Any, shard_state: bool) -> Step
     from .distributed.parallel import ParallelStepper
     from .distributed.shards import ShardedStepper
 
-    return (ShardedStepper if shard_state else ParallelStepper)(rule, communicator._ranks)
+    return (ShardedStepper if shard_state else ParallelStepper)(rule, ranks_of(communicator))
 
 
-class Optimizer(Rule):
+class Optimizer(Rule, Checkpointed):
     """Updates arrays in place, on the devices that own them. Subclass it to define an optimizer.
 
     `params` is a list of arrays, a dict of them by name, or a list of dicts with "params" and a group's options.
@@ -153,14 +166,14 @@ class Optimizer(Rule):
         owner, groups, added = type(self).__name__, [], []
         names: dict[str, None] = {}
         for options in map(dict, given):
-            pairs = named(options.pop("params"), len(self._names) + len(names))
-            for name, _ in pairs:
+            arrays = by_name(options.pop("params"), "params", len(self._names) + len(names))
+            for name in arrays:
                 if name in names or name in self._names:
                     raise ValueError(f"params: got the name {name!r} twice, expected each name once")
                 names[name] = None
-            group = Group(owner, merged(self._defaults, options, owner), self.check, tuple(name for name, _ in pairs))
+            group = Group(owner, merged(self._defaults, options, owner), self.check, tuple(arrays))
             groups.append(group)
-            added += [ParameterEntry(name, array, group) for name, array in pairs]
+            added += [ParameterEntry(name, array, group) for name, array in arrays.items()]
         self._stepper.add(added, self._conditions)
         self._groups += groups
         self._names |= names
@@ -175,7 +188,7 @@ class Optimizer(Rule):
         conditions, stepper = self._conditions, self._stepper
         if type(grad_scale) is not float or grad_scale != 1.0:
             conditions = Conditions(
-                conditions.seed, conditions.limits, check_number(grad_scale, "grad_scale", *_SCALES, below=False)
+                conditions.seed, conditions.limits, check_number(grad_scale, "grad_scale", *GRAD_SCALES, below=False)
             )
         if self._schedule is not None:
             factor = check_number(self._schedule(steps := stepper.steps), f"the schedule's factor for step {steps}")
@@ -199,11 +212,16 @@ class Optimizer(Rule):
         Arrays are NumPy copies or, with `copy=False`, read-only Matrix views that change with the next step.
         Sharded state is gathered into copies, so all ranks must call this.
         """
-        return state.export(self, check_flag(copy, "copy"))
+        return state.export(self._stepper, self._groups, self._conditions, self.schedule, check_flag(copy, "copy"))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take over a `state_dict`, options included, matching parameters by name; or raise and change nothing."""
-        state.restore(self, state_dict)
+        conditions, schedule, write = state.prepare_load(
+            self._stepper, self._groups, self._defaults, self.check, self.schedule, state_dict
+        )
+        with Interrupts():
+            self._conditions, self.schedule = conditions, schedule
+            write()
 
     def _saving(self) -> AbstractContextManager[bool]:
         self._stepper.settle(self._conditions)
@@ -226,8 +244,7 @@ class Optimizer(Rule):
                     f"{mismatched_names(self._names, grads)}"
                 )
             return list(map(grads.__getitem__, self._names))
-        if is_array(grads) or isinstance(grads, str | bytes | set | frozenset) or not isinstance(grads, Iterable):
-            raise TypeError(f"grads: got {type(grads).__name__}, expected a list of arrays or a dict of them by name")
+        check_collection(grads, "grads")
         return list(grads)
 
     def __getattr__(self, name: str) -> Any:
@@ -239,11 +256,9 @@ class Optimizer(Rule):
         if name[0] == "_" or hasattr(type(self), name):
             object.__setattr__(self, name, value)
         elif name in self.__dict__.get("_defaults", ()):
-            changed = [group._changed({name: value}) for group in self._groups]
-            for group, options in zip(self._groups, changed):
-                group._options = options
-            self._defaults = self._defaults | {name: changed[0][name]}
-        elif type(self).__module__.startswith(f"{__package__}."):
+            update_all(self._groups, {name: value})
+            self._defaults = self._defaults | {name: self._groups[0][name]}
+        elif type(self) is Optimizer or type(self) in BUILT_IN.values():
             # A misspelt option would otherwise be accepted and do nothing.
             raise AttributeError(f"{type(self).__name__} has no option {name!r}; it has {', '.join(self._defaults)}")
         else:
@@ -252,3 +267,12 @@ class Optimizer(Rule):
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self._groups[0].items())
         return f"<{type(self).__name__}, {len(self._names)} parameter(s) in {len(self._groups)} group(s): {options}>"
+
+
+def parameters_of(optimizer: Optimizer) -> dict[str, Any]:
+    """The arrays that it updates, by its own names for them."""
+    return {parameter.name: parameter.array for parameter in optimizer._stepper.parameters}
+
+
+def is_sharded(optimizer: Optimizer) -> bool:
+    return optimizer._stepper.is_sharded

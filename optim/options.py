@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeAlias
 
 from ..devices.runtime.checks import check_betas, check_flag, check_number
 from ..kernels.dtypes import DTypes, as_dtype
+
+#: An optimizer's hook that refuses options which do not go together.
+Check: TypeAlias = Callable[[Mapping[str, Any]], None]
 
 #: The options that every optimizer has, whatever its rule.
 COMMON: dict[str, Any] = {
@@ -90,9 +94,7 @@ def merged(defaults: Mapping[str, Any], changes: Mapping[str, Any], owner: str) 
 class Group(Mapping[str, Any]):
     """The options of some parameters. Assign to one, as in `group["lr"] = 0.01`; it holds from the next step."""
 
-    def __init__(
-        self, owner: str, options: dict[str, Any], check: Callable[[Mapping[str, Any]], None], names: tuple[str, ...]
-    ) -> None:
+    def __init__(self, owner: str, options: dict[str, Any], check: Check, names: tuple[str, ...]) -> None:
         check(options)
         self._owner = owner
         self._options = options
@@ -132,3 +134,18 @@ class Group(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"<Group of {len(self.names)} parameter(s): {self._options}>"
+
+
+#: A group's options as a dict. A change replaces it, so a step can tell by its identity that there has been none.
+options_of: Callable[[Group], dict[str, Any]] = attrgetter("_options")
+
+
+def replace_options(group: Group, options: dict[str, Any]) -> None:
+    """With options that have been checked."""
+    group._options = options
+
+
+def update_all(groups: Sequence[Group], changes: Mapping[str, Any]) -> None:
+    """Change every group, or none if one refuses."""
+    for group, options in zip(groups, [group._changed(changes) for group in groups]):
+        group._options = options

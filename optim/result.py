@@ -15,9 +15,11 @@ class StepResult:
 
     __slots__ = ("__weakref__", "_grad_norm", "_pending", "_skipped")
 
-    def __init__(self, grad_norm: float | None = None, pending: tuple[View, DType, float] | None = None) -> None:
+    def __init__(
+        self, grad_norm: float | None = None, pending: tuple[View, DType, float] | None = None, skipped: bool = False
+    ) -> None:
         self._grad_norm = grad_norm
-        self._skipped = False
+        self._skipped = skipped
         #: The verdict's bytes on the device, the norm's dtype, and the gradients' scale.
         self._pending = pending
 

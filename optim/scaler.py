@@ -7,9 +7,9 @@ from typing import Any
 
 from ..devices.runtime.checks import check_count, check_number
 from ..devices.runtime.signals import Interrupts
+from ..matrix.io.names import mismatched_names
 from .optimizer import Optimizer
 from .result import StepResult
-from .step.parameters import mismatched_names
 
 _LEAST, _MOST = 2.0**-64, 2.0**64
 

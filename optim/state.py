@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,31 +11,32 @@ from ..devices.interop.foreign import view_of
 from ..devices.runtime.checks import check_count, check_flag, check_number
 from ..devices.runtime.memory import download
 from ..devices.runtime.overlap import find_overlap
-from ..devices.runtime.signals import Interrupts
 from ..kernels.layout import Layout
 from ..kernels.update.fused import coefficient_row, state_names
+from ..matrix.io.names import is_array, listed, mismatched_names
+from ..matrix.io.stored import StoredArray
 from . import schedules
-from .options import Group, merged
+from .options import Check, Group, merged, replace_options
+from .schedules import Schedule
 from .step.coefficients import Conditions
 from .step.norm import Limits
-from .step.parameters import SCALES, ParameterEntry, allocate_state, is_array, listing, mismatched_names
-
-if TYPE_CHECKING:
-    from .optimizer import Optimizer
+from .step.parameters import SCALES, ParameterEntry, allocate_state
+from .step.stepper import Stepper
 
 _KEYS = ("optimizer", "steps", "seed", "max_grad_norm", "skip_nonfinite", "schedule", "groups", "state")
 
 
-def export(optimizer: Optimizer, copy: bool) -> dict[str, Any]:
-    stepper, conditions = optimizer._stepper, optimizer._conditions
+def export(
+    stepper: Stepper, groups: Sequence[Group], conditions: Conditions, schedule: Schedule | None, copy: bool
+) -> dict[str, Any]:
     stepper.settle(conditions)
     return {
-        "optimizer": type(optimizer).__name__,
+        "optimizer": stepper.rule.__name__,
         "steps": stepper.steps,
         "seed": conditions.seed,
         **conditions.limits._asdict(),
-        "schedule": schedules.describe(optimizer.schedule),
-        "groups": [{"params": list(group.names), **group} for group in optimizer.groups],
+        "schedule": schedules.describe(schedule),
+        "groups": [{"params": list(group.names), **group} for group in groups],
         "state": {p.name: {"step": p.steps} | arrays for p, arrays in zip(stepper.parameters, stepper.arrays(copy))},
     }
 
@@ -51,33 +52,35 @@ def _check_names(expected: Any, given: Mapping[str, Any], argument: str) -> None
         raise ValueError(f"{argument} does not fit the optimizer; {mismatched_names(expected, given)}")
 
 
-def _group_options(optimizer: Optimizer, saved_groups: Any) -> list[dict[str, Any]]:
+def _group_options(
+    groups: Sequence[Group], defaults: Mapping[str, Any], check: Check, saved_groups: Any
+) -> list[dict[str, Any]]:
     """For each of the optimizer's groups, the options that its parameters were saved with."""
     if not isinstance(saved_groups, list | tuple):
         raise TypeError(f"state_dict['groups']: got {type(saved_groups).__name__}, expected a list")
     by_name: dict[str, dict[str, Any]] = {}
     for number, saved in enumerate(saved_groups):
         argument = f"state_dict['groups'][{number}]"
-        _check_names(["params", *optimizer._defaults], _mapping(saved, argument), argument)
+        _check_names(["params", *defaults], _mapping(saved, argument), argument)
         names = saved["params"]
         if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
             raise TypeError(f"{argument}['params']: got {type(names).__name__}, expected a list of names")
-        options = merged(optimizer._defaults, {k: v for k, v in saved.items() if k != "params"}, argument)
-        optimizer.check(options)
+        options = merged(defaults, {k: v for k, v in saved.items() if k != "params"}, argument)
+        check(options)
         if twice := [name for name in names if name in by_name]:
-            raise ValueError(f"{argument}['params']: {listing(twice)} are in an earlier group too")
+            raise ValueError(f"{argument}['params']: {listed(twice)} are in an earlier group too")
         by_name |= dict.fromkeys(names, options)
-    _check_names(optimizer._names, by_name, "state_dict['groups']")
+    _check_names([name for group in groups for name in group.names], by_name, "state_dict['groups']")
 
     def of(group: Group) -> dict[str, Any]:
         if others := [name for name in group.names if by_name[name] != by_name[group.names[0]]]:
             raise ValueError(
-                f"state_dict: {listing(others)} and {group.names[0]!r} were saved with different options but are in "
+                f"state_dict: {listed(others)} and {group.names[0]!r} were saved with different options but are in "
                 f"one group here; group the parameters as they were saved"
             )
         return dict(by_name[group.names[0]] if group.names else group)
 
-    return [of(group) for group in optimizer.groups]
+    return [of(group) for group in groups]
 
 
 def _layouts(
@@ -104,11 +107,12 @@ def _problems(parameter: ParameterEntry, layouts: Mapping[str, Layout], saved: M
 
 def _sources(parameters: Sequence[ParameterEntry], saved: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
     """The saved arrays by parameter and name, such that copying them into the state can no longer go wrong."""
-    arrays, views = {}, {}
+    arrays: dict[tuple[str, str], Any] = {}
+    views = {}
     for parameter in parameters:
         for name in saved[parameter.name].keys() - {"step"}:
             key, array = (parameter.name, name), saved[parameter.name][name]
-            if hasattr(array, "copy_into"):
+            if isinstance(array, StoredArray):
                 arrays[key] = array
                 continue
             # An array that is mapped from a file may start at any byte, and one with no axes may be a scalar.
@@ -121,20 +125,28 @@ def _sources(parameters: Sequence[ParameterEntry], saved: Mapping[str, Any]) -> 
     return arrays
 
 
-def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
-    rule, stepper = type(optimizer), optimizer._stepper
+def prepare_load(
+    stepper: Stepper,
+    groups: Sequence[Group],
+    defaults: Mapping[str, Any],
+    check: Check,
+    schedule: Schedule | None,
+    saved: Mapping[str, Any],
+) -> tuple[Conditions, Schedule | None, Callable[[], None]]:
+    """Make every check and allocation. Gives what was saved, and a function that writes the options and the state."""
+    rule, names = stepper.rule, [parameter.name for parameter in stepper.parameters]
     _check_names(_KEYS, _mapping(saved, "state_dict"), "state_dict")
     if saved["optimizer"] != rule.__name__:
         raise ValueError(f"state_dict: got the state of {saved['optimizer']!r}, expected that of {rule.__name__!r}")
-    _check_names(optimizer._names, _mapping(saved["state"], "state_dict['state']"), "state_dict['state']")
+    _check_names(names, _mapping(saved["state"], "state_dict['state']"), "state_dict['state']")
     steps, limit = check_count(saved["steps"], "state_dict['steps']"), saved["max_grad_norm"]
     limits = Limits(
         None if limit is None else check_number(limit, "state_dict['max_grad_norm']", above=True, below=False),
         check_flag(saved["skip_nonfinite"], "state_dict['skip_nonfinite']"),
     )
-    usual = Conditions(check_count(saved["seed"], "state_dict['seed']"), limits)
-    schedule = schedules.rebuild(saved["schedule"], optimizer.schedule)
-    options = dict(zip(map(id, optimizer.groups), _group_options(optimizer, saved["groups"])))
+    conditions = Conditions(check_count(saved["seed"], "state_dict['seed']"), limits)
+    schedule = schedules.rebuild(saved["schedule"], schedule)
+    options = dict(zip(map(id, groups), _group_options(groups, defaults, check, saved["groups"])))
 
     counts, wanted, problems = [], [], []
     for parameter in stepper.parameters:
@@ -144,7 +156,7 @@ def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
         wanted.append(layouts := _layouts(parameter, needed, entry, own))
         problems += _problems(parameter, layouts, entry)
     if problems:
-        raise ValueError(f"state_dict does not fit the optimizer; mismatched: {listing(problems, str)}")
+        raise ValueError(f"state_dict does not fit the optimizer; mismatched: {listed(problems, str)}")
     sources = _sources(stepper.parameters, saved["state"])
     # State that fits is written in place, so that loading needs no second copy of it.
     missing = [
@@ -153,13 +165,14 @@ def restore(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
     ]
     fresh = allocate_state(missing)
 
-    with Interrupts():
+    def write() -> None:
         stepper.set_steps(steps)
-        optimizer._conditions, optimizer.schedule = usual, schedule
-        for group in optimizer.groups:
-            group._options = options[id(group)]
+        for group in groups:
+            replace_options(group, options[id(group)])
         for parameter, count, layouts, added in zip(stepper.parameters, counts, wanted, fresh):
             parameter.steps = count
             parameter.state = {name: added.get(name) or parameter.state[name] for name in layouts}
             for name in layouts:
                 parameter.fill_state(name, sources[parameter.name, name])
+
+    return conditions, schedule, write

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tercet.devices.backends.host import NumpyDevice
+from tercet.devices.backends.evaluator import NumpyDevice
 
 
 class _Collector(NumpyDevice):

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..devices.protocol import Device
 from ..devices.runtime.checks import check_count
-from ..formats.io.refusal import Refusal, shown
+from ..formats.io.refusal import Refusal
 from ..formats.weights import files, models, plain
 from ..formats.weights.contents import CHECKPOINT, OPTIMIZER, SESSION, Contents
 from ..formats.weights.tensor import Tensor, of_view
 from ..kernels.dtypes import FLOATS
 from ..kernels.layout import Shape
-from ..nn.description import build_layer, build_loss, describe
+from ..matrix.io.names import shown
+from ..matrix.io.stored import saving
+from ..nn.building import build_layer, build_loss, describe
 from ..nn.layer import Layer
 from ..nn.losses import Loss
-from ..optim.algorithms import SGD, Adagrad, Adam, AdamW, Lion, RMSprop
-from ..optim.optimizer import Optimizer
+from ..optim.optimizer import BUILT_IN, Optimizer, parameters_of
 from . import sizes
 
-_OPTIMIZERS: dict[str, Any] = {kind.__name__: kind for kind in (SGD, Adagrad, Adam, AdamW, Lion, RMSprop)}
 _ADVICE = "make a session from the model, loss and optimizer, and call its load(file)"
 
 
@@ -46,7 +47,7 @@ def _network(model: Layer, loss: Loss, optimizer: Optimizer) -> dict[str, Any]:
     except TypeError:
         return {}
     # An optimizer that was made from a list has names of its own.
-    return description | {"parameters": {p.name: names[id(p.array)] for p in optimizer._stepper.parameters}}
+    return description | {"parameters": {name: names[id(x)] for name, x in parameters_of(optimizer).items()}}
 
 
 def _check_finite(name: str, tensor: Tensor, may_be_infinite: bool) -> None:
@@ -58,7 +59,7 @@ def _check_finite(name: str, tensor: Tensor, may_be_infinite: bool) -> None:
 
 
 def write(file: Any, model: Layer, loss: Loss, optimizer: Optimizer, facts: Facts, metadata: Mapping[str, Any]) -> None:
-    with models.saving(optimizer) as is_writer:
+    with saving(optimizer) as is_writer:
         if is_writer:
             files.write(file, _contents(model, loss, optimizer, facts, metadata))
 
@@ -102,35 +103,19 @@ def facts_of(contents: Contents) -> Facts | None:
         return Facts(step, seed, batch_size, shape, inputs, outputs, sizes.check_labels(section.get("labels"), None))
 
 
-def _check_sizes(layer: Any, path: str, unused: dict[str, Tensor]) -> None:
+def _check_weight(unused: dict[str, Tensor], name: str, dtype: Any, shape: list[Any]) -> None:
     """Each layer must have its weight in the file, so that a small file cannot ask for much memory."""
-    kind = layer.get("type") if isinstance(layer, dict) else None
-    if kind == "Sequential" and isinstance(pairs := layer.get("layers"), list):
-        for pair in pairs:
-            if isinstance(pair, list) and len(pair) == 2:
-                _check_sizes(pair[1], f"{path}{pair[0]}.", unused)
-        return
-    if kind == "Linear":
-        shape = [layer.get("out_features"), layer.get("in_features")]
-    elif kind == "Conv2d":
-        window = layer.get("kernel_size")
-        shape = [layer.get("out_channels"), layer.get("in_channels")]
-        shape += window if isinstance(window, list) else [window, window]
-    elif kind == "BatchNorm":
-        shape = [layer.get("num_features")]
-    else:
-        return
-    weight, dtype = unused.pop(f"{path}weight", None), layer.get("dtype", "float32")
+    weight = unused.pop(name, None)
     if weight is None or (weight.dtype.name, list(weight.shape)) != (dtype, shape):
         held = "none" if weight is None else f"{weight.dtype} {list(weight.shape)}"
-        raise Refusal(f"its network needs {shown(path + 'weight')} as {shown(dtype)} {shown(shape)}, but it has {held}")
+        raise Refusal(f"its network needs {shown(name)} as {shown(dtype)} {shown(shape)}, but it has {held}")
 
 
 def _optimizer(state: Any, names: Any, model: Layer, options: Mapping[str, Any]) -> Optimizer:
     if not isinstance(state, dict):
         raise Refusal("it holds no optimizer state; load its weights into a model with tercet.load")
-    if not isinstance(kind := state.get("optimizer"), str) or kind not in _OPTIMIZERS:
-        raise Refusal(f"its optimizer is {shown(kind)}, expected one of {', '.join(_OPTIMIZERS)}; {_ADVICE}")
+    if not isinstance(kind := state.get("optimizer"), str) or kind not in BUILT_IN:
+        raise Refusal(f"its optimizer is {shown(kind)}, expected one of {', '.join(BUILT_IN)}; {_ADVICE}")
     schedule = state.get("schedule")
     while isinstance(schedule, dict) and "then" in schedule:
         schedule = schedule["then"]
@@ -144,8 +129,7 @@ def _optimizer(state: Any, names: Any, model: Layer, options: Mapping[str, Any])
         ]
     except (KeyError, IndexError, TypeError):
         raise Refusal("its optimizer's groups are damaged: expected each to name parameters of its network") from None
-    optimizer: Optimizer = _OPTIMIZERS[kind](groups, **options)
-    return optimizer
+    return BUILT_IN[kind](groups, **options)
 
 
 def _is_archive(contents: Contents) -> bool:
@@ -164,9 +148,9 @@ def build_network(contents: Contents, device: Device) -> tuple[Layer, Loss]:
     if not has_network(contents):
         raise Refusal(f"its model or loss is not all built in, and an archive holds data, not code; {_ADVICE}")
     section = contents.session
-    _check_sizes(section["network"], "", dict(contents.weights))
     with refusing():
-        return build_layer(section["network"], device), build_loss(section.get("loss"))
+        model = build_layer(section["network"], device, partial(_check_weight, dict(contents.weights)))
+        return model, build_loss(section.get("loss"))
 
 
 def build(contents: Contents, device: Device, options: Mapping[str, Any]) -> tuple[Layer, Loss, Optimizer]:

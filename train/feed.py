@@ -13,7 +13,7 @@ from ..kernels.layout import Shape
 from ..matrix.functions import concatenate
 from ..matrix.matrix import Matrix, wrap
 from ..matrix.ops.values import host_values
-from .recipes.batches import Pixels
+from .pixels import Pixels
 
 _END: Any = object()
 

@@ -13,11 +13,12 @@ from ..devices.registry import get_device
 from ..devices.runtime.checks import check_count, check_flag
 from ..devices.runtime.signals import NEVER, WHEN_REPEATED, Interrupts
 from ..kernels.layout import Shape
+from ..matrix.io.stored import loading
 from ..matrix.matrix import Matrix
 from ..nn.layer import Layer
-from ..nn.losses import Loss
-from ..optim.distributed.shards import ShardedStepper
-from ..optim.optimizer import Optimizer, check_parallel
+from ..nn.losses import Loss, last_prediction
+from ..optim.distributed.ranks import ranks_of
+from ..optim.optimizer import Optimizer, check_parallel, is_sharded
 from ..optim.result import StepResult
 from . import sizes
 from .feed import Feed, items_of
@@ -25,7 +26,7 @@ from .mpi.communicator import Communicator
 from .mpi.rendezvous import summary
 from .mpi.shutdown import TRAINING_THREAD
 from .mpi.step import ParallelStep
-from .state import Callback, State
+from .state import State
 from .step import TrainingStep
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 
 Data = Iterable[Any] | Callable[[], Any]
 Release = Callable[[Any], object]
+#: Gets the session, the state, the latest loss (None before a run's first step) and the batches trained in all.
+Callback = Callable[["TrainingSession", State, Matrix | None, int], object]
 
 
 class TrainingSession:
@@ -258,7 +261,7 @@ class TrainingSession:
     def _loop(self, feed: Feed, callbacks: list[Callback], interrupts: Interrupts) -> State:
         self._check_loss()
         self._train.begin(self.seed, self.step)
-        is_late = self._train.device.info.memory != "host"
+        is_queued = self._train.device.info.memory != "host"
         if not feed.has_more():
             raise ValueError("data: got no samples, expected at least one; an iterator can be used only once")
         while not self._train.should_stop(self._should_stop):
@@ -267,7 +270,7 @@ class TrainingSession:
             self._check_loss()
             interrupts.cover_handlers()
             self._take_step(x, y)
-            if not is_late:
+            if not is_queued:
                 self._check_loss()
             try:
                 if not feed.has_more():
@@ -353,7 +356,7 @@ class TrainingSession:
     def _learn_sizes(self, sample: Shape) -> None:
         if not self._is_shape_given:
             self.input_shape = sample
-        if isinstance(prediction := vars(self.loss).get("_prediction"), Matrix):
+        if (prediction := last_prediction(self.loss)) is not None:
             self.output_size = math.prod(prediction.shape[1:])
 
     # Files. The formats are imported when first used, which keeps `import tercet` quick.
@@ -368,7 +371,7 @@ class TrainingSession:
         if not isinstance(metadata, Mapping | None):
             raise TypeError(f"metadata: got {type(metadata).__name__}, expected a dict")
         is_elsewhere = self._is_running and self._runner is not threading.current_thread()
-        if is_elsewhere and isinstance(self.optimizer._stepper, ShardedStepper):
+        if is_elsewhere and is_sharded(self.optimizer):
             # Each rank's thread would get its turn after another step.
             raise RuntimeError(
                 "cannot save: the session is running with sharded state; save from a callback, or call finish() first"
@@ -386,7 +389,7 @@ class TrainingSession:
 
         with self._lock:
             self._check_ready("load")
-            with self.optimizer._loading(), files.opened(file) as contents:
+            with loading(self.optimizer), files.opened(file) as contents:
                 self._restore(contents)
         return self.metadata
 
@@ -419,7 +422,7 @@ class TrainingSession:
         batch_size, target = _check_batch_size(batch_size), get_device(device)
         check_parallel(communicator, shard_state)
         parallel = {"communicator": communicator, "shard_state": shard_state}
-        together = nullcontext() if communicator is None else communicator._ranks.together("loading")
+        together = nullcontext() if communicator is None else ranks_of(communicator).together("loading")
         with together, files.opened(file) as contents:
             facts, parts = archive.facts_of(contents), archive.build(contents, target, parallel)
             assert facts is not None

@@ -3,60 +3,46 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from ..devices.runtime.checks import check_count
 from ..kernels.layout import Shape
-from ..nn.layer import Layer, Sequential
-from ..nn.layers.activations import LeakyReLU, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
-from ..nn.layers.convolution import Conv2d
-from ..nn.layers.dropout import Dropout
-from ..nn.layers.linear import Flatten, Linear
-from ..nn.layers.normalization import BatchNorm
-from ..nn.layers.pooling import AvgPool2d, MaxPool2d
+from ..matrix.io.stored import Traits
+from ..nn.layer import Layer, traits_in_order
 from ..nn.losses import Loss, NLLLoss
 
-_KEEP_SHAPE = (ReLU, LeakyReLU, Sigmoid, Tanh, Softmax, LogSoftmax, Dropout, BatchNorm)
 
-
-def _shaping(layer: Layer) -> Iterator[Layer]:
-    """The layers that change shapes, in the order in which they run."""
-    if type(layer).forward is Sequential.forward:
-        for _, child in layer._children():
-            yield from _shaping(child)
-    elif type(layer) not in _KEEP_SHAPE:
-        yield layer
-
-
-def _features(layers: Iterable[Layer], name: str) -> int | None:
-    layer = next((layer for layer in layers if type(layer) is not Flatten), None)
-    return getattr(layer, name) if type(layer) is Linear else None
+def _shaping(model: Layer) -> list[Traits]:
+    """Those of the layers that may change shapes, in the order in which they run."""
+    return [traits for traits in traits_in_order(model) if traits.output_shape != "same"] or [Traits()]
 
 
 def input_size(model: Layer) -> int | None:
-    return _features(_shaping(model), "in_features")
+    features = next((traits.features for traits in _shaping(model) if traits.output_shape != "flat"), None)
+    return features[0] if features else None
 
 
 def output_size(model: Layer) -> int | None:
-    return _features(list(_shaping(model))[-1:], "out_features")
+    features = _shaping(model)[-1].features
+    return features[1] if features else None
 
 
 def input_shape(model: Layer) -> Shape | None:
-    first = next(_shaping(model), None)
-    return (first.in_features,) if type(first) is Linear else None
+    features = _shaping(model)[0].features
+    return features[:1] if features else None
 
 
 def sample_shape(model: Layer, loss: Loss, x: Shape, y: Shape) -> Shape:
     """The shape of one sample's input, from the shapes in an item that is either a sample or a batch."""
     if not x or not y or x[0] != y[0]:
-        if x[1:] and y and type(next(_shaping(model), None)) is Linear:
+        if x[1:] and y and input_shape(model):
             return x[-1:]
         if not (y and isinstance(loss, NLLLoss)):
             return x
     if isinstance(loss, NLLLoss):
         return x[1:]
-    if isinstance(next(_shaping(model), None), Conv2d | MaxPool2d | AvgPool2d):
+    if _shaping(model)[0].takes_images:
         return x[-3:]
     if (size := input_size(model)) is not None and (math.prod(x) == size) != (math.prod(x[1:]) == size):
         return x if math.prod(x) == size else x[1:]

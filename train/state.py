@@ -1,15 +1,8 @@
-"""Where a session stands, and the signature of the callbacks that are told."""
+"""Where a session stands."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias
-
-from ..matrix.matrix import Matrix
-
-if TYPE_CHECKING:
-    from .session import TrainingSession
 
 
 class State(enum.Enum):
@@ -27,7 +20,3 @@ class State(enum.Enum):
 
     def __repr__(self) -> str:
         return f"State.{self.name}"
-
-
-#: Gets the session, the state, the latest loss (None before a run's first step) and the batches trained in all.
-Callback: TypeAlias = Callable[["TrainingSession", State, Matrix | None, int], object]

@@ -7,21 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.backends.host import HostDevice
 from ..devices.interop.foreign import is_device_array, view_of
 from ..devices.protocol import Command, Device
 from ..devices.runtime import recording
+from ..devices.runtime.host import HostDevice
 from ..devices.runtime.memory import as_host_array
+from ..devices.runtime.view import unwrap
 from ..kernels.dtypes import FLOATS, INT64, UINT8, UINT64, Array, DType, as_dtype
-from ..matrix.matrix import Matrix, Parameter, wrap
+from ..matrix.matrix import Matrix, Parameter, restore_gradients, wrap
 from ..matrix.ops.values import host_values
 from ..matrix.user_kernel import kernel
-from ..nn.layer import Layer, reseed
+from ..nn.layer import Layer, backward_to_parameters, forward_to_train, reseed
 from ..nn.losses import Loss, NLLLoss
 from ..nn.options import current_options, edition
-from ..optim.optimizer import Optimizer
+from ..optim.optimizer import Optimizer, parameters_of
 from ..optim.result import StepResult
-from .recipes.batches import Pixels
+from .pixels import Pixels
 
 #: Each holds a step's temporaries, so only the most recently used are kept.
 _RECORDINGS = 4
@@ -30,7 +31,7 @@ _QUEUED_BYTES = 1 << 20
 _divide = kernel(lambda stored, divisor: stored.astype("float32") / divisor)
 
 
-class _Shape:
+class _Recording:
     """The input arrays for one kind of batch, and the recording that reads them."""
 
     def __init__(self, x: Matrix, y: Matrix, divisor: float | None) -> None:
@@ -57,13 +58,13 @@ class TrainingStep:
         self.device: Device = self._parameters[0].device
         self.dtype: DType = self._parameters[0].dtype
         own = set(map(id, self._parameters))
-        if strangers := [p.name for p in optimizer._stepper.parameters if id(p.array) not in own]:
+        if strangers := [name for name, array in parameters_of(optimizer).items() if id(array) not in own]:
             raise ValueError(
                 f"optimizer: got one with the parameter {strangers[0]!r}, which is not the model's; "
                 f"make it from model.parameters(), after any model.to(...)"
             )
-        self._shapes: dict[Any, _Shape] = {}
-        self._last: tuple[Any, _Shape] | None = None
+        self._recordings: dict[Any, _Recording] = {}
+        self._last: tuple[Any, _Recording] | None = None
 
     def begin(self, seed: int, step: int) -> None:
         """A run starts, after so many steps."""
@@ -99,7 +100,7 @@ class TrainingStep:
                 divisor,
                 *map(current_options, [*self._layers, self._loss]),
             )
-            self._last = seen, self._shape_for(key, x, y, divisor)
+            self._last = seen, self._recording_for(key, x, y, divisor)
         shape = self._last[1]
         if shape.classes is not None and isinstance(y, np.ndarray):
             _check_labels(y, shape.classes)
@@ -113,35 +114,34 @@ class TrainingStep:
         else:
             shape.replay()
             loss = shape.loss.copy()
-            for parameter, gradient in shape.gradients:
-                parameter._grad = gradient
+            restore_gradients(shape.gradients)
         return loss
 
-    def _shape_for(self, key: Any, x: Any, y: Any, divisor: float | None) -> _Shape:
-        shape = self._shapes.pop(key, None)
+    def _recording_for(self, key: Any, x: Any, y: Any, divisor: float | None) -> _Recording:
+        shape = self._recordings.pop(key, None)
         if shape is None:
             # Float targets are held at least as float32, and labels as int64, whatever they came as.
             real = self.dtype if self.dtype.itemsize == 8 else "float32"
             targets = Matrix.empty(y.shape, real if y.dtype in FLOATS else INT64, self.device)
-            shape = _Shape(Matrix.empty(x.shape, self.dtype, self.device), targets, divisor)
-            while len(self._shapes) >= _RECORDINGS:
-                del self._shapes[next(iter(self._shapes))]
-        self._shapes[key] = shape
+            shape = _Recording(Matrix.empty(x.shape, self.dtype, self.device), targets, divisor)
+            while len(self._recordings) >= _RECORDINGS:
+                del self._recordings[next(iter(self._recordings))]
+        self._recordings[key] = shape
         return shape
 
-    def _forward_and_backward(self, shape: _Shape) -> Matrix:
+    def _forward_and_backward(self, shape: _Recording) -> Matrix:
         if shape.divisor is not None:
             _divide(shape.given, np.float32(shape.divisor), out=shape.x)
-        prediction = self._model._forward_to_train(shape.x)
+        prediction = forward_to_train(self._model, shape.x)
         loss = self._loss(prediction, shape.y)
         if not isinstance(loss, Matrix) or loss.shape != ():
             raise TypeError(f"{type(self._loss).__name__}.forward: got {loss!r}, expected a Matrix with no axes")
         if isinstance(self._loss, NLLLoss):
             shape.classes = prediction.shape[1]
-        self._model._backward_to_parameters(self._loss.backward())
+        backward_to_parameters(self._model, self._loss.backward())
         return loss
 
-    def _record(self, shape: _Shape) -> None:
+    def _record(self, shape: _Recording) -> None:
         before = self._model.state_dict()
         replay, loss = recording.record(self.device, lambda: self._forward_and_backward(shape))
         for name, array in self._model.state_dict().items():
@@ -154,7 +154,7 @@ class TrainingStep:
 
     def release(self) -> None:
         """Free the recordings and their memory."""
-        self._shapes.clear()
+        self._recordings.clear()
         self._last = None
 
 
@@ -170,8 +170,8 @@ def as_batch(data: Any, argument: str) -> Any:
 
 def _loader(target: Matrix) -> Callable[[Matrix | Array], None]:
     """`target.copy_from`, with short cuts for a NumPy array that needs no conversion."""
-    device, buffer, layout, _ = target._view
-    shared = as_host_array(target._view) if isinstance(device, HostDevice) else None
+    device, buffer, layout, _ = unwrap(target)
+    shared = as_host_array(unwrap(target)) if isinstance(device, HostDevice) else None
 
     def load(source: Matrix | Array) -> None:
         if type(source) is not np.ndarray or source.dtype != layout.dtype:

@@ -40,6 +40,14 @@ _TINY: dict[str, Callable[[Any, Any], Any]] = {
     "sum": lambda a, _: a.sum(),
     "matmul": operator.matmul,
 }
+#: Each gives its result, or the array that it wrote to.
+_INDEXING: dict[str, Callable[[Any, Any], Any]] = {
+    "row": lambda a, _: a[1],
+    "slice": lambda a, _: a[1:3, ::2],
+    "fill": lambda a, _: a.__setitem__(..., 0) or a,
+    "assign": lambda a, b: a.__setitem__(..., b) or a,
+    "copy": lambda a, _: a.copy(),
+}
 #: OpenBLAS's threads spin for 2**28 cycles after a product, which is this long at 1 GHz.
 _BLAS_SPIN = 0.27
 # CBLAS's numbers, which CLBlast shares.
@@ -69,6 +77,7 @@ def workloads(bench: Bench) -> dict[str, Workload]:
     }
     if bench.backend == "cpu":
         found |= {f"tiny-{name}": partial(_tiny, bench, operation) for name, operation in _TINY.items()}
+        found |= {f"tiny-{name}": partial(_indexing, bench, operation) for name, operation in _INDEXING.items()}
     return found
 
 
@@ -195,3 +204,13 @@ def _tiny(bench: Bench, operation: Callable[[Any, Any], Any]) -> list[Row]:
     theirs = partial(operation, *arrays)
     _check(TERCET, ours().numpy(), theirs())
     return bench.compare({TERCET: Contender(ours), NUMPY: Contender(theirs)}, {NUMPY: 0.1})
+
+
+def _indexing(bench: Bench, operation: Callable[[Any, Any], Any]) -> list[Row]:
+    """Against Tercet's own tiny addition, which is the cost of one launch."""
+    arrays = [array.copy() for array in values([(4, 4)] * 2, seed=0)]
+    a, b = (Matrix(array, device=bench.device) for array in arrays)
+    if not np.array_equal(operation(a, b).numpy(), operation(*arrays)):
+        raise Disagreement(f"{TERCET} differs from NumPy")
+    contenders = {TERCET: Contender(partial(operation, a, b)), "a + b": Contender(lambda: a + b)}
+    return bench.compare(contenders, {"a + b": 1})

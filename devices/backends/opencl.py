@@ -28,8 +28,8 @@ import pyopencl.tools
 from ...kernels.dtypes import Array
 from ...kernels.kernel import BUFFER_SHIFT, ENTRY, GROUP_SIZE, MAX_ARRAYS, Kernel, Launch, Schedule
 from ...kernels.layout import Layout
-from ..interop.strides import layout_of
 from ..protocol import Buffer, Command, Device, DeviceError, DeviceInfo, compile_error, out_of_memory
+from ..runtime.view import layout_of
 from .forks import ForkGuard
 from .probe import is_exact
 

@@ -14,13 +14,17 @@ from ...kernels.layout import Layout
 from ..backends.cpu import CpuDevice
 from ..protocol import Buffer, Device
 from ..registry import host_device, open_device, opened_devices
-from ..runtime.view import View
+from ..runtime.view import View, ViewOwner, layout_of, unwrap
 from . import dlpack
-from .strides import layout_of
+
+
+def imported_class(module: str, name: str) -> Any:
+    """For `isinstance` or `issubclass`. If the module has not been imported, nothing matches."""
+    return getattr(sys.modules.get(module), name, ())
 
 
 def is_instance(array: object, module: str, name: str) -> bool:
-    return isinstance(array, getattr(sys.modules.get(module), name, ()))
+    return isinstance(array, imported_class(module, name))
 
 
 def is_device_array(array: object) -> bool:
@@ -38,8 +42,8 @@ def is_device_array(array: object) -> bool:
 
 def view_of(array: Any, argument: str, near: Device | None = None) -> View:
     """The memory of a Matrix or of another library's array. Host memory goes to `near` if that can use it."""
-    if type(own := getattr(array, "_view", None)) is View:
-        return own
+    if isinstance(array, ViewOwner):
+        return unwrap(array)
     try:
         view = _adopt(array, near)
     except (TypeError, ValueError) as error:
@@ -78,7 +82,7 @@ def _adopt(array: Any, near: Device | None) -> View | None:
     if hasattr(array, "__dlpack__"):
         return _adopt_dlpack(array, near)
     if hasattr(array, "__cuda_array_interface__"):
-        from ..backends.cuda import adopt_interface
+        from .cuda_interface import adopt_interface
 
         return adopt_interface(array)
     try:

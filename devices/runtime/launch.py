@@ -24,7 +24,7 @@ _new, _address = tuple.__new__, itemgetter(1)
 
 def program(device: Device, kernel: Kernel) -> Any:
     """The kernel compiled for the device, once."""
-    programs = kernel._programs
+    programs = kernel.programs
     try:
         return programs[device.info]
     except KeyError:
@@ -45,7 +45,7 @@ class LaunchPlan:
     def __init__(self, device: Device, part: Part) -> None:
         self.kernel, self._launch = part.kernel, part.launch
         self._program = program(device, part.kernel)
-        #: By the addresses followed by the packed scalars.
+        #: The key of each is the arrays' addresses, followed by the packed scalars.
         self.commands: dict[tuple[Any, ...], Command] = {}
 
     def bind(self, device: Device, buffers: Sequence[Buffer], scalars: bytes = b"") -> Command:
@@ -62,7 +62,7 @@ class LaunchPlan:
         if command is None:
             if len(self.commands) >= _MOST_COMMANDS:
                 self.commands.clear()
-            bare = [_new(Buffer, (None, buffer[1])) for buffer in buffers]
+            bare = [_new(Buffer, (None, buffer.address)) for buffer in buffers]
             command = self.commands[key] = device.bind(self._program, self._launch, bare, scalars)
         command()
 

@@ -13,9 +13,9 @@ from ...kernels.dtypes import FLOAT32, FLOAT64, Array
 from ...kernels.ir.evaluate import host_array
 from ...kernels.layout import Layout
 from ...kernels.skeletons import basic
-from ..backends.host import HostDevice
 from ..protocol import Buffer, Device
 from . import recording
+from .host import HostDevice
 from .launch import launch
 from .view import View, allocate
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
+from ...kernels.dtypes import DType
 from ...kernels.layout import Layout
 from ..protocol import Buffer, Device, out_of_memory
 
+# A named tuple's own constructor is a Python function, which is slow enough to show in a tiny operation.
 _new = tuple.__new__
 
 
@@ -20,8 +24,19 @@ class View(NamedTuple):
     def reshaped(self, layout: Layout, offset: int = 0) -> View:
         """Another view of the same memory, which starts `offset` bytes further on."""
         device, buffer, _, writeable = self
-        place = _new(Buffer, (buffer[0], buffer[1] + offset)) if offset else buffer
+        place = _new(Buffer, (buffer.handle, buffer.address + offset)) if offset else buffer
         return _new(View, (device, place, layout, writeable))
+
+
+class ViewOwner:
+    """The base of Matrix, by which code below it knows one. Its view never changes."""
+
+    __slots__ = ("__weakref__", "_view")
+    _view: View
+
+
+#: The view of a Matrix, for code outside `matrix/`. The way back is `wrap`.
+unwrap: Callable[[ViewOwner], View] = attrgetter("_view")
 
 
 def no_float64(device: Device, argument: str = "this operation") -> TypeError:
@@ -37,3 +52,15 @@ def allocate(device: Device, layout: Layout) -> View:
     if nbytes > device.info.max_buffer:
         raise out_of_memory(device, nbytes)
     return _new(View, (device, device.allocate(nbytes or 1), layout, True))
+
+
+def layout_of(dtype: DType, shape: Sequence[int], byte_strides: Sequence[int] | None, address: int) -> Layout:
+    """From another library's description of an array, whose strides count bytes."""
+    if byte_strides is None or 0 in shape:
+        return Layout.dense(dtype, tuple(shape))
+    size = dtype.itemsize or 1
+    if not dtype.isnative:
+        raise TypeError(f"got the byte order of {dtype.str}, expected this machine's; convert with astype")
+    if address % dtype.alignment or any(stride % size for stride, length in zip(byte_strides, shape) if length > 1):
+        raise ValueError(f"got {dtype} elements that are not aligned to their size, expected aligned ones; copy them")
+    return Layout(dtype, tuple(shape), tuple([stride // size for stride in byte_strides]))

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...kernels.dtypes import Array
 from ...kernels.math.random import hashed_order
-from ..io.refusal import joined
+from ...matrix.io.names import listed
 from . import arrays, features, idx
 from .classes import classify
 from .samples import FEWEST_PIXELS, Report, Samples, unpacked
@@ -81,7 +81,7 @@ def _read_folder(folder: Path, label_column: str | int | None, report: Report) -
     for patterns in _DEPTHS:
         sets = idx.sets_among(_files(folder, patterns))
         if len(sets) > 1:
-            raise ValueError(f"{folder}: holds several data sets ({joined(map(str, sets))}); name a file of one")
+            raise ValueError(f"{folder}: holds several data sets ({listed(sets, str)}); name a file of one")
         for place, files in sets.items():
             return idx.read(place, files)
     found = [path for path in _files(folder, ["*"]) if _TABLE.fullmatch(path.name) or path.suffix.lower() == ".npz"]
@@ -92,7 +92,7 @@ def _read_folder(folder: Path, label_column: str | int | None, report: Report) -
             f"{folder}: found no data, expected IDX files such as train-images-idx3-ubyte.gz, an .npz or a .csv file"
         )
     if len(found) > 1:
-        raise ValueError(f"{folder}: holds several data sets ({joined(path.name for path in found)}); name one")
+        raise ValueError(f"{folder}: holds several data sets ({listed([path.name for path in found], str)}); name one")
     return _read_file(found[0], label_column, report)
 
 
@@ -103,7 +103,7 @@ def _read(source: str | os.PathLike[str], label_column: str | int | None, report
         from . import download
 
         if (known := name.lower().replace("_", "-")) not in download.SETS:
-            hint = f"No such file or folder, and not one of {joined(download.SETS)}"
+            hint = f"No such file or folder, and not one of {listed(download.SETS, str)}"
             raise FileNotFoundError(errno.ENOENT, hint, name)
         path = download.fetch(known, report)
     return (_read_folder if path.is_dir() else _read_file)(path, label_column, report)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from ..io.refusal import Refusal, listed, naming, shown
+from ...matrix.io.names import listed, shown
+from ..io.refusal import Refusal, naming
 from ..weights import npz
 from ..weights.source import source_of
 from ..weights.tensor import Tensor

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...kernels.dtypes import Array
-from ..io.refusal import listed, shown
+from ...matrix.io.names import listed, shown
 from .samples import Report, Samples
 
 MAX_CLASSES = 65_536

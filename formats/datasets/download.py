@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...devices.backends.cache import cache_folder
+from ...matrix.io.streams import read_up_to
 from ..io import temporaries
 from ..io.atomic import replacing
 from ..io.sharing import open_to_read
-from ..io.streams import read_up_to
 from .samples import Report
 
 _TIMEOUT_SECONDS = 30

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..io.refusal import listed
+from ...matrix.io.names import listed
 from ..weights import plain
 from .samples import Report, Samples
 

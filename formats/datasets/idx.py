@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from ...kernels.dtypes import Array
-from ..io.refusal import Refusal, joined
+from ...matrix.io.names import listed
+from ..io.refusal import Refusal
 from ..weights.tensor import checked_shape
 from .samples import Samples, check_size, of_arrays, unpacked
 
@@ -56,6 +57,6 @@ def read(place: Path, files: Files) -> list[Samples]:
     """The training set, and the test set if there is one."""
     splits = [split for split in ("train", "test") if split == "train" or any(split in role for role in files)]
     if absent := [f"{split}-{kind}" for split in splits for kind in ("images", "labels") if (split, kind) not in files]:
-        raise FileNotFoundError(f"{place}: found no IDX file for {joined(absent)}")
+        raise FileNotFoundError(f"{place}: found no IDX file for {listed(absent, str)}")
     pairs = [(files[split, "images"], files[split, "labels"]) for split in splits]
     return [of_arrays(read_array(x), read_array(y), str(x), str(y)) for x, y in pairs]

@@ -14,6 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ...kernels.dtypes import Array
+from ...matrix.io.streams import read_into_memory
 from ..io.refusal import Refusal, naming
 from ..io.sharing import open_to_read
 from ..io.streams import os_errors_naming
@@ -49,16 +50,8 @@ def unpacked(path: Path) -> Iterator[Callable[[int], bytearray]]:
     """Gives a function that reads up to so many bytes. Gzip is told by content: browsers unpack without renaming."""
     with naming(str(path)), os_errors_naming(os.fspath(path)), open_to_read(path) as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-
-        def read(count: int) -> bytearray:
-            # In pieces, so that memory follows what the file holds and not what it declares.
-            data = bytearray()
-            while piece := stream.read(min(_CHUNK, count - len(data))):
-                data += piece
-            return data
-
         try:
-            yield read
+            yield lambda count: read_into_memory(stream, count, "file")
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise Refusal(f"the gzip data is damaged or cut short ({error})") from None
 

@@ -122,7 +122,7 @@ def replacing(path: str) -> Iterator[BinaryIO]:
             _check_name(path)
             target, old = os.path.realpath(path), _existing(path)
             folder, mode = os.path.dirname(target), 0o666 if old is None else 0o600
-            # First, because this save may need the room.
+            # Leftovers of killed saves go first, because this save may need the room.
             temporaries.remove_abandoned(target)
             if (unnamed := _open_unnamed(folder, mode)) is None:
                 temporary = reservation.enter_context(temporaries.reserved(target))
@@ -130,7 +130,7 @@ def replacing(path: str) -> Iterator[BinaryIO]:
         yield file
         with os_errors_naming(path, always=True):
             if unnamed is not None:
-                # The long wait comes while a kill still leaves nothing behind.
+                # The slow sync comes before the file has a name, so that a kill during it leaves nothing behind.
                 _sync(unnamed)
                 temporary = reservation.enter_context(temporaries.reserved(target))
                 if not _give_name(unnamed, temporary):

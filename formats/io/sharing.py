@@ -17,7 +17,7 @@ _IN_USE = (5, 32, 33)
 
 
 def _may_be_in_use(error: PermissionError) -> bool:
-    # `open` gives no such code.
+    # Python's `open` gives no Windows error code, so there any refusal may mean that the file is in use.
     return getattr(error, "winerror", None) in _IN_USE or sys.platform == "win32"
 
 

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from ...kernels.dtypes import FLOAT64, Array, DType
+from ...matrix.io.names import listed, shown
 from ...matrix.ops.values import convert_on_host
-from ..io.refusal import Refusal, joined, shown
+from ..io.refusal import Refusal
 from ..io.streams import is_path, label_of
 from . import files, layouts, plain
 from .contents import GOCUNETS, OPTIMIZER, SESSION, Contents
@@ -274,7 +275,7 @@ def average(inputs: Any, out: Any, weights: Any = None) -> Summary:
             raise ValueError(f"{name}: {str(error).removeprefix(f'{label}: ')}") from None
     counts = [count for count in result.counts if count is not None]
     if counts and not any(counts):
-        raise ValueError(f"{joined(labels)}: got counts of 0 {_EXAMPLES} only, expected some; or {_OVERRIDE}")
+        raise ValueError(f"{listed(labels, str)}: got counts of 0 {_EXAMPLES} only, expected some; or {_OVERRIDE}")
 
     examples, format = sum(counts) or None, files.format_by_suffix(out)
     metadata, sections = result.description.result(format)

@@ -9,8 +9,9 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from ...kernels.dtypes import FLOAT32, Array, DType
+from ...matrix.io.names import listed, shown
 from ...matrix.ops.values import convert_on_host
-from ..io.refusal import Refusal, listed, shown
+from ..io.refusal import Refusal
 from . import layouts
 from .contents import OPTIMIZER, Contents
 from .tensor import Tensor

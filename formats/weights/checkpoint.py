@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from ...kernels.dtypes import FLOAT64
-from ..io.refusal import Refusal, listed, shown
+from ...matrix.io.names import listed, shown
+from ..io.refusal import Refusal
 from ..io.streams import Sink
 from . import layouts, plain, safetensors
 from .contents import CHECKPOINT, Contents

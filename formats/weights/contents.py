@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..io.refusal import Refusal, shown
+from ...matrix.io.names import shown
+from ..io.refusal import Refusal
 from .tensor import Tensor
 
 #: The section with an optimizer's state dict.

@@ -9,8 +9,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from ...matrix.io.names import listed
 from ..io import atomic
-from ..io.refusal import Refusal, listed, naming
+from ..io.refusal import Refusal, naming
 from ..io.streams import is_path, label_of
 from . import checkpoint, gocunets, npz, shards
 from .contents import Contents
@@ -36,7 +37,7 @@ def _detect(head: bytes) -> str:
         return "npz"
     if len(head) >= 9 and re.match(r"\s*([\[{]|$)", gocunets.text_of(head)):
         return "gocunets"
-    # An enormous length, unless it is text.
+    # Binary bytes here are a safetensors length too large to be real, which its reader reports as damage.
     if head[8:9] == b"{" and not re.match(rb"[\s -~]{8}", head):
         return "safetensors"
     if len(head) < 9:

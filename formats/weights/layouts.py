@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...kernels.layout import Shape
-from ..io.refusal import Refusal, shown
+from ...matrix.io.names import shown
+from ..io.refusal import Refusal
 from .tensor import Tensor
 
 NCHW, NHWC, VECTORED = NAMES = ("NCHW", "NHWC", "NCHWvectC")

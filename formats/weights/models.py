@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Hashable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from ...devices.interop.foreign import is_instance, view_of
 from ...devices.registry import open_device
 from ...devices.runtime.overlap import address_space
 from ...devices.runtime.view import View
+from ...matrix.io.names import by_name
+from ...matrix.io.stored import ShardedArray
 from . import plain
 from .contents import OPTIMIZER
 from .safetensors import CODES
@@ -20,24 +21,7 @@ from .tensor import Tensor, of_runs, of_view
 def arrays_of(model: Any) -> dict[str, Any]:
     """By name. Those in a list are named by position, as an optimizer names them."""
     arrays = model.state_dict() if hasattr(model, "state_dict") else model
-    if (
-        hasattr(arrays, "shape")
-        or isinstance(arrays, str | bytes | set | frozenset)
-        or not isinstance(arrays, Iterable)
-    ):
-        raise TypeError(
-            f"model: got {type(arrays).__name__}, expected a dict of arrays by name, a list of them, "
-            f"or an object whose state_dict() gives one"
-        )
-    result = {}
-    for position, item in enumerate(arrays.items() if isinstance(arrays, Mapping) else arrays):
-        name, array = item if isinstance(item, tuple) and len(item) == 2 else (str(position), item)
-        if not isinstance(name, str):
-            raise TypeError(f"model: got a name of type {type(name).__name__}, expected strings")
-        if name in result:
-            raise ValueError(f"model: got the name {name!r} twice, expected each name once")
-        result[name] = array
-    return result
+    return by_name(arrays, "model", or_else=", or an object whose state_dict() gives one")
 
 
 def _view(array: Any, argument: str) -> View:
@@ -82,17 +66,5 @@ def state_of(optimizer: Any) -> Any:
 
 
 def _tensor(array: Any, place: str) -> Tensor:
-    return (
-        of_runs(array.dtype, array.shape, array.read_run)
-        if hasattr(array, "read_run")
-        else of_view(_view(array, place))
-    )
-
-
-def saving(optimizer: Any) -> AbstractContextManager[bool]:
-    """Around writing its state. Of several ranks only one is given True, and the others help it where they must."""
-    return getattr(optimizer, "_saving", lambda: nullcontext(True))()
-
-
-def loading(optimizer: Any) -> AbstractContextManager[None]:
-    return getattr(optimizer, "_loading", nullcontext)()
+    is_sharded = isinstance(array, ShardedArray)
+    return of_runs(array.dtype, array.shape, array.read) if is_sharded else of_view(_view(array, place))

@@ -17,7 +17,8 @@ import numpy as np
 
 from ...kernels.dtypes import Array, DType
 from ...kernels.layout import Shape
-from ..io.refusal import Refusal, joined, listed, shown
+from ...matrix.io.names import listed, shown
+from ..io.refusal import Refusal
 from . import layouts, plain
 from .checkpoint import VERSION, check_version
 from .contents import OPTIMIZER, Contents
@@ -32,9 +33,9 @@ PICKLE = (
 _SUFFIX, _MAGIC, _COMMENT = ".npy", b"\x93NUMPY", b'{"tercet.version":'
 _TYPES = "b1|[iu][1248]|f[248]|c8|c16"
 _MAX_HEADER = 10_000
-# Of a member's name and of the comment.
+# The zip format's limit on the bytes of a member's name, and of the comment.
 _MAX_TEXT = 65_535
-# Deflate cannot do better.
+# Deflate cannot compress by more than this factor, so a member that claims more is damaged.
 _MAX_RATIO = 1032
 # The end record: its mark, the count of members, and the comment's length. The count stops at `_MANY`.
 _END, _MANY = struct.Struct("<4s6xH8xH"), 0xFFFF
@@ -172,7 +173,7 @@ def _obstacle(name: str, tensor: Tensor) -> str | None:
 def write(out: Any, contents: Contents) -> None:
     comment = _comment(contents)
     if wrong := [f"{shown(name)} ({why})" for name, x in contents.weights.items() if (why := _obstacle(name, x))]:
-        raise Refusal(f"an .npz file cannot hold {joined(wrong)}; it takes NumPy's own dtypes, in NCHW order")
+        raise Refusal(f"an .npz file cannot hold {listed(wrong, str)}; it takes NumPy's own dtypes, in NCHW order")
     # Not closed after an error: with a directory at its end, half an archive would pass for a whole one.
     archive = zipfile.ZipFile(out, "w")
     try:

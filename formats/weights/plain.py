@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..io.refusal import Refusal, shown
+from ...matrix.io.names import shown
+from ..io.refusal import Refusal
 from .tensor import Tensor
 
 MAX_DEPTH = 64

@@ -10,7 +10,9 @@ from ...devices.interop.foreign import is_instance, mark_written
 from ...devices.runtime.checks import check_writeable
 from ...devices.runtime.signals import Interrupts
 from ...devices.runtime.view import View
-from ..io.refusal import Refusal, shown
+from ...matrix.io.names import shown
+from ...matrix.io.stored import Network, loading
+from ..io.refusal import Refusal
 from . import files, layouts, models
 from .contents import GOCUNETS, OPTIMIZER, Contents
 from .gocunets import networks, positions
@@ -22,8 +24,8 @@ def _match(contents: Contents, model: Any, views: Mapping[str, View]) -> tuple[d
     own = {name: of_view(view) for name, view in views.items()}
     saved = {name: layouts.standard(tensor) for name, tensor in contents.weights.items()}
     is_alike = saved.keys() == own.keys() and all(saved[name].shape == own[name].shape for name in own)
-    if networks.is_network(model) and GOCUNETS in contents.sections:
-        # A Sequential's names are positions too, so that they agree says nothing of the kinds.
+    if isinstance(model, Network) and GOCUNETS in contents.sections:
+        # A Sequential's names are positions, as the file's are, so equal names do not show that the layers match.
         renamed = positions.renamed(contents, own, networks.entries_of(model, own))
     else:
         renamed = None if is_alike else positions.renamed(contents, own)
@@ -46,7 +48,7 @@ def _without_ties(weights: Mapping[str, Tensor], views: Mapping[str, View]) -> d
 
 def _write(contents: Contents, optimizer: Any, weights: Mapping[str, Tensor], views: Mapping[str, View]) -> None:
     if optimizer is not None:
-        # First, because it has checks of its own.
+        # The optimizer goes first, because its own checks may still refuse the file.
         try:
             optimizer.load_state_dict(contents.sections[OPTIMIZER])
         except (TypeError, ValueError) as error:
@@ -74,7 +76,7 @@ def _restore(opened: AbstractContextManager[Contents], model: Any, optimizer: An
         check_writeable(view, f"model[{name!r}]")
     if optimizer is not None:
         models.check_optimizer(optimizer)
-    with models.loading(optimizer), opened as contents:
+    with loading(optimizer), opened as contents:
         weights, is_by_position = ({}, False) if model is None else _match(contents, model, views)
         if optimizer is not None and OPTIMIZER not in contents.sections:
             raise Refusal("it holds no optimizer state; leave out optimizer= to load the weights alone")

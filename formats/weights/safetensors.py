@@ -10,7 +10,8 @@ import numpy as np
 
 from ...kernels.dtypes import Array, DType
 from ...kernels.layout import Shape
-from ..io.refusal import Refusal, shown
+from ...matrix.io.names import shown
+from ..io.refusal import Refusal
 from . import plain
 from .source import Source
 from .tensor import Tensor, blocks, checked_shape, from_bytes

@@ -9,7 +9,8 @@ from contextlib import closing, contextmanager
 from pathlib import PureWindowsPath
 from typing import Any
 
-from ..io.refusal import Refusal, listed, naming, shown
+from ...matrix.io.names import listed, shown
+from ..io.refusal import Refusal, naming
 from ..io.streams import is_path
 from . import checkpoint
 from .contents import Contents

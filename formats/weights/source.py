@@ -13,9 +13,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from ...kernels.dtypes import BOOL, UINT8, Array
-from ..io.refusal import Refusal, naming, shown
+from ...matrix.io.names import shown
+from ...matrix.io.streams import read_up_to
+from ..io.refusal import Refusal, naming
 from ..io.sharing import open_to_read
-from ..io.streams import chunks, is_path, os_errors_naming, read_up_to
+from ..io.streams import chunks, is_path, os_errors_naming
 from .tensor import bytes_of
 
 Pieces = Callable[[], Iterator[Array]]

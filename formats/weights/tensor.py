@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ...devices.interop.foreign import view_of
 from ...devices.runtime.memory import download, upload
 from ...devices.runtime.view import View
 from ...kernels.dtypes import RAW, Array, DType
 from ...kernels.layout import Layout, Shape
+from ...matrix.io.names import misfit, shown
+from ...matrix.io.stored import StoredArray
 from ...matrix.ops.indexing import sliced
 from ...matrix.ops.values import MAX_AXES
-from ..io.refusal import Refusal, joined, listed, shown
+from ..io.refusal import Refusal
 
 #: The most elements in a piece: few enough to stay in the cache between a copy and a checksum.
 PIECE = 1 << 18
@@ -41,7 +42,7 @@ def blocks(shape: Shape) -> Iterator[tuple[tuple[Any, ...], int]]:
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class Tensor(StoredArray):
     dtype: DType
     shape: Shape
     #: Gives a flat array for each of `blocks(shape)`. It may be called again.
@@ -68,9 +69,7 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)
 
-    def copy_into(self, target: Any) -> None:
-        """Fill a View or a Matrix of the same dtype and shape."""
-        view = target if isinstance(target, View) else view_of(target, "target")
+    def copy_into(self, view: View) -> None:
         for (index, _), piece in zip(blocks(self.shape), self.pieces(), strict=True):
             part = _as_words(sliced(view, index))
             upload(part, piece.view(part.layout.dtype).reshape(part.layout.shape))
@@ -117,16 +116,9 @@ def of_runs(dtype: DType, shape: Shape, read: Callable[[int, int], Array]) -> Te
 
 def check_fit(got: Mapping[str, Tensor], expected: Mapping[str, Tensor], verdict: str) -> None:
     """That both have the same names, dtypes and shapes."""
-    missing, unexpected = [name for name in expected if name not in got], [name for name in got if name not in expected]
-    mismatched = [
-        f"{shown(name)} (got {tensor.dtype} {tensor.shape}, expected {like.dtype} {like.shape})"
-        for name, tensor in got.items()
-        if (like := expected.get(name)) and (tensor.dtype, tensor.shape) != (like.dtype, like.shape)
-    ]
-    if missing or unexpected or mismatched:
-        raise Refusal(
-            f"{verdict}; missing: {listed(missing)}; unexpected: {listed(unexpected)}; mismatched: {joined(mismatched)}"
-        )
+    came, wanted = ({name: f"{x.dtype} {x.shape}" for name, x in tensors.items()} for tensors in (got, expected))
+    if problem := misfit(wanted, came):
+        raise Refusal(f"{verdict}; {problem}")
 
 
 def bytes_of(piece: Array) -> memoryview:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, DType, arithmetic, is_bfloat16
-from .graph import Value, bitcast, bits_of, cast, where
+from .graph import Value, bitcast, bits_of, cast, in_library, where
 
 MAGNITUDE = 0x7FFFFFFF
 INFINITY = 0x7F800000
@@ -41,6 +41,7 @@ def narrow(value: Value, stored: DType) -> Value:
     return cast(cast(value, BOOL), INT32) if stored == BOOL else cast(value, arithmetic(stored))
 
 
+@in_library
 def convert(value: Value, dtype: DType) -> Value:
     """The value as it would read back from an array of `dtype`."""
     raw = narrow(value, dtype)

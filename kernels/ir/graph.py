@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
 from ..dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType, arithmetic, as_dtype
 
 Operand: TypeAlias = "Value | float | int | bool | np.generic"
+Function = TypeVar("Function", bound="Callable[..., Value]")
 
 MAX_NODES = 20_000
+#: The functions that a Value's methods call and that are themselves written with Values, by name.
+LIBRARY: dict[str, Callable[..., Value]] = {}
 _RANK = {dtype: rank for rank, dtype in enumerate((BOOL, INT32, UINT32, INT64, UINT64, FLOAT32, FLOAT64))}
 _default_float: ContextVar[DType | None] = ContextVar("default_float", default=None)
 _OPERATOR_UFUNCS = {
@@ -27,6 +30,11 @@ _MIRRORED_UFUNCS = {
 
 class TraceError(TypeError):
     """A kernel function did something that cannot be traced."""
+
+
+def in_library(function: Function) -> Function:
+    LIBRARY[function.__name__] = function
+    return function
 
 
 @contextmanager
@@ -147,20 +155,14 @@ class Value:
         return self ^ (True if self.dtype == BOOL else -1)
 
     def __pow__(self, exponent: Operand) -> Value:
-        from ..math.functions import power
-
-        return power(self, exponent)
+        return LIBRARY["power"](self, exponent)
 
     def __rpow__(self, base: Operand) -> Value:
-        from ..math.functions import power
-
-        return power(base, self)
+        return LIBRARY["power"](base, self)
 
     def astype(self, dtype: object) -> Value:
         """Convert as `Matrix.astype` does. A narrow dtype rounds the value; arithmetic goes on in 32 bits."""
-        from .convert import convert
-
-        return labelled(convert(self, as_dtype(dtype)), as_dtype(dtype))
+        return labelled(LIBRARY["convert"](self, as_dtype(dtype)), as_dtype(dtype))
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype}>"

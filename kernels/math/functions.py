@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ..dtypes import BOOL, FLOAT32, FLOAT64, INT32
-from ..ir.graph import Operand, Value, bitcast, bits_of, cast, constant, sqrt, to_float, unify, where
+from ..ir.graph import Operand, Value, bitcast, bits_of, cast, constant, in_library, sqrt, to_float, unify, where
 
 #: A number held as the sum of a float and a much smaller one.
 Pair: TypeAlias = tuple[Value, Value]
@@ -87,6 +87,7 @@ def tanh(operand: Operand) -> Value:
     return _with_sign_of(x, expm1 / (expm1 + 2))
 
 
+@in_library
 def power(base: Operand, exponent: Operand) -> Value:
     """`base ** exponent`, with C's special cases for floats. A representable result is exact."""
     x, y = unify(base, exponent)

@@ -12,6 +12,7 @@ from ..ir.graph import Value, sqrt, where
 from ..math.functions import maximum
 
 _HOOKS = {"coefficients": ("options", "step"), "update": ("p", "g", "state", "c"), "check": ("options",)}
+_same_switches: list[Callable[..., Any]] = []
 
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
@@ -19,8 +20,12 @@ Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 def same_switches(coefficients: Hook) -> Hook:
     """Marks a `coefficients` whose names and bools follow from the options alone, so a step need not check them."""
-    vars(coefficients)["has_same_switches"] = True
+    _same_switches.append(coefficients)
     return coefficients
+
+
+def has_same_switches(rule: type[Rule]) -> bool:
+    return rule.coefficients in _same_switches
 
 
 class Rule:

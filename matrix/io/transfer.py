@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,7 @@ from ...kernels.dtypes import BOOL, Array, DType, as_dtype
 from ..ops import indexing
 from ..ops.operands import check_dtype, safe_from
 from ..ops.values import check_real, convert_on_host, host_values
-
-_PIECE = 1 << 24
+from .streams import check_binary, read_pieces, write_all
 
 
 def from_values(device: Device, data: Any, dtype: DType | None) -> View:
@@ -74,11 +72,6 @@ def _wrong_length(argument: str, came: object, view: View) -> ValueError:
     return ValueError(f"{argument}: got {came} bytes, expected {view.layout.nbytes:,} for {dtype} of shape {shape}")
 
 
-def _check_binary(stream: object, argument: str) -> None:
-    if isinstance(stream, io.TextIOBase):
-        raise TypeError(f"{argument}: got a text stream, expected a binary one; open the file with 'rb' or 'wb'")
-
-
 def _check_fit(shape: tuple[int, ...], view: View, argument: str) -> None:
     if shape not in (view.layout.shape, (view.layout.size,)):
         raise ValueError(
@@ -87,14 +80,13 @@ def _check_fit(shape: tuple[int, ...], view: View, argument: str) -> None:
 
 
 def _read(stream: Any, view: View, more: bool) -> Array:
-    _check_binary(stream, "source")
+    check_binary(stream, "source")
     data, filled = np.empty(view.layout.nbytes, np.uint8), 0
-    while filled < data.size:
-        piece = stream.read(min(data.size - filled, _PIECE))
-        if not piece:
-            raise _wrong_length("source", f"a stream that ended after {filled:,}", view)
+    for piece in read_pieces(stream, data.size, "source"):
         data[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
         filled += len(piece)
+    if filled < data.size:
+        raise _wrong_length("source", f"a stream that ended after {filled:,}", view)
     if not more and stream.read(1):
         raise ValueError(f"{_wrong_length('source', f'a stream of more than {filled:,}', view)}; or pass more=True")
     return data
@@ -138,13 +130,8 @@ def copy_to(view: View, target: Any) -> None:
         if memory.nbytes:
             memory.cast("B")[:] = download(view).tobytes()
     elif hasattr(target, "write"):
-        _check_binary(target, "target")
-        left = download(view).reshape(-1).view(np.uint8).data
-        while left:
-            written = target.write(left)
-            if written == 0 or (written is None and isinstance(target, io.RawIOBase)):
-                raise OSError(f"target: the stream took no more, with {len(left):,} bytes still to write")
-            left = left[len(left) if written is None else written :]
+        check_binary(target, "target")
+        write_all(target, download(view).reshape(-1).view(np.uint8).data, "target")
     elif isinstance(target, list):
         _check_fit((len(target),), view, "target")
         target[:] = download(view).reshape(-1).tolist()

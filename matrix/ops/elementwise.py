@@ -30,14 +30,14 @@ class Definition(NamedTuple):
 
 
 class Dispatch(NamedTuple):
-    """All of a call that depends on layouts alone."""
+    """What a call does for operands of certain layouts. It is worked out once and cached."""
 
     device: Device
     definition: Definition
     plan: LaunchPlan | None
     #: The layout and the size in bytes of each output.
     outputs: Sequence[tuple[Layout, int]]
-    #: Whether Python's own packing converts the numbers.
+    #: Whether the numbers can be packed as they are, without a range check or a rounding to 16 bits.
     takes_plain_numbers: bool
 
 
@@ -85,14 +85,14 @@ class Operation(ABC):
         addresses, numbers = [], []
         for item in operands:
             if type(item) is View:
-                kinds += item[0], item[2]
-                addresses.append(item[1][1])
+                kinds += item.device, item.layout
+                addresses.append(item.buffer.address)
             else:
                 kinds.append(type(item))
                 numbers.append(item)
         for out in outs or ():
-            kinds += out[2], out[3]
-            addresses.append(out[1][1])
+            kinds += out.layout, out.writeable
+            addresses.append(out.buffer.address)
         dispatch = self._dispatches.get(key := tuple(kinds))
         if dispatch is None:
             if len(self._dispatches) >= _REMEMBERED:
@@ -106,7 +106,7 @@ class Operation(ABC):
         for layout, nbytes in () if outs else outputs:
             buffer = device.allocate(nbytes)
             results.append(_new(View, (device, buffer, layout, True)))
-            addresses.append(buffer[1])
+            addresses.append(buffer.address)
         # A command is kept only for addresses that have passed the checks below.
         if plan is None or plan.run_again((*addresses, scalars)):
             return results
@@ -116,5 +116,5 @@ class Operation(ABC):
             safe = [safe_from(item, outs) if type(item) is View else item for item in operands]
             if not all(map(is_, safe, operands)):
                 return self(safe, outs)
-        plan.run(device, [item[1] for item in (*operands, *results) if type(item) is View], scalars)
+        plan.run(device, [item.buffer for item in (*operands, *results) if type(item) is View], scalars)
         return results

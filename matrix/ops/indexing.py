@@ -69,7 +69,7 @@ def sliced(view: View, index: Any) -> View:
     """NumPy's basic indexing."""
     if index is Ellipsis:
         return view
-    dtype, lengths, steps = view[2]
+    dtype, lengths, steps = view.layout
     is_plain = lengths and (type(index) is int or type(index) is slice)
     shape: Shape = ()
     strides: Shape = ()

@@ -11,11 +11,11 @@ import numpy as np
 
 from ...devices.interop.foreign import is_instance, mark_written, view_of
 from ...devices.protocol import Device
-from ...devices.registry import is_reproducible_twin
+from ...devices.reproducible import WithoutGemm
 from ...devices.runtime.checks import check_same_device, check_writeable
 from ...devices.runtime.memory import dense_copy
 from ...devices.runtime.overlap import overlaps, same_elements
-from ...devices.runtime.view import View, no_float64
+from ...devices.runtime.view import View, ViewOwner, no_float64, unwrap
 from ...kernels.dtypes import BOOL, FLOAT64, FLOATS, HALVES, INT64, DType, as_dtype, is_bfloat16, promote
 from ...kernels.layout import Shape
 from .values import convert_on_host
@@ -36,8 +36,7 @@ def gather_operands(name: str, items: Sequence[Any], outs: Sequence[Any] = ()) -
 
     All views are on one device, which the first Matrix among them sets.
     """
-    owned = (getattr(item, "_view", None) for item in (*items, *outs))
-    near = next((view.device for view in owned if type(view) is View), None)
+    near = next((unwrap(item).device for item in (*items, *outs) if isinstance(item, ViewOwner)), None)
     operands: list[Any] = []
     first: tuple[View, str] | None = None
     for position, item in enumerate(items, 1):
@@ -71,7 +70,7 @@ def _array(item: Any, label: str, near: Device | None, first: tuple[View, str] |
 
 def result_device(views: Sequence[View]) -> Device:
     """Once an operand rules out vendor libraries, so does all that is computed from it."""
-    return next((view.device for view in views if is_reproducible_twin(view.device)), views[0].device)
+    return next((view.device for view in views if type(view.device) is WithoutGemm), views[0].device)
 
 
 def broadcast_shapes(name: str, shapes: Sequence[Shape]) -> Shape:

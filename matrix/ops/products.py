@@ -35,7 +35,7 @@ def _product(a: DType, b: DType, compute: DType, stored: DType, bias: DType | No
 
 
 class _Product(NamedTuple):
-    """All of a product that depends on layouts alone."""
+    """How a product runs for operands of certain layouts. It is worked out once and cached."""
 
     result: Layout
     #: The partial products, where k is cut into parts. A bias is then added to their sum, and else by the kernel.
@@ -126,20 +126,20 @@ def matmul(a: View, b: View, out: View | None = None) -> View:
     if device is not b.device:
         check_same_device(b, "operand 2 of matmul", a, "operand 1")
         device = result_device([a, b])
-    layout, partials, plan, is_large, nbytes = product = _plan_matmul(a[2], b[2], device)
+    layout, partials, plan, is_large, nbytes = product = _plan_matmul(a.layout, b.layout, device)
     if out is not None:
         check_out("matmul", out, layout.shape, layout.dtype)
     elif plan and partials is None and not is_large and nbytes <= device.info.max_buffer:
         # For a small product the rest of this function would be a tenth of the time.
         buffer = device.allocate(nbytes)
-        if not plan.run_again((a[1][1], b[1][1], buffer[1], b"")):
-            plan.run(device, (a[1], b[1], buffer))
+        if not plan.run_again((a.buffer.address, b.buffer.address, buffer.address, b"")):
+            plan.run(device, (a.buffer, b.buffer, buffer))
         return _new(View, (device, buffer, layout, True))
     if out is not None and out.layout == layout and not overlaps(out, a) and not overlaps(out, b):
         result = out
     else:
         result = allocate(device, layout)
-    if is_large and (vendor := device.gemm(result[1:3], a[1:3], b[1:3])):
+    if is_large and (vendor := device.gemm(*[(x.buffer, x.layout) for x in (result, a, b)])):
         recording.submit(device, vendor)
     else:
         result = _multiply(product, a, b, result)

@@ -7,9 +7,9 @@ from typing import Any
 
 from ...devices.interop.foreign import view_of
 from ...devices.protocol import Device
-from ...devices.registry import is_reproducible_twin
+from ...devices.reproducible import WithoutGemm
 from ...devices.runtime.checks import check_same_device, check_shape
-from ...devices.runtime.view import allocate
+from ...devices.runtime.view import allocate, unwrap
 from ...kernels.dtypes import FLOATS, arithmetic, as_dtype
 from ...kernels.layout import Shape
 from ...kernels.math.random import step_key
@@ -23,10 +23,10 @@ def as_input(x: Any, argument: str, like: Matrix | None) -> Matrix:
     view = view_of(x, argument, None if like is None else like.device)
     as_dtype(view.layout.dtype, FLOATS, argument)
     if like is not None:
-        check_same_device(view, argument, like._view, "the layer")
+        check_same_device(view, argument, unwrap(like), "the layer")
         if view.layout.dtype != like.dtype:
             raise TypeError(f"{argument}: got dtype {view.layout.dtype}, expected {like.dtype}; convert it with astype")
-        if view.device is not like.device and is_reproducible_twin(like.device):
+        if view.device is not like.device and type(like.device) is WithoutGemm:
             # A weight's gradient is a product of an input and a gradient alone, so they must rule out vendors too.
             return wrap(view._replace(device=like.device))
     return x if type(x) is Matrix else wrap(view)
@@ -41,13 +41,13 @@ def saved(layer: object, name: str) -> Any:
 def as_gradient(layer: object, gradient: Any, like: Matrix, shape: Shape | None = None) -> Matrix:
     argument = f"the gradient for {type(layer).__name__}"
     result = as_input(gradient, argument, like)
-    check_shape(result._view, argument, like.shape if shape is None else shape)
+    check_shape(unwrap(result), argument, like.shape if shape is None else shape)
     return result
 
 
 def empty_like(x: Matrix) -> Matrix:
     """With the axes in the same order in memory, so that elementwise work on both is contiguous."""
-    return wrap(allocate(x.device, x._view.layout.dense_like(x.dtype)))
+    return wrap(allocate(x.device, unwrap(x).layout.dense_like(x.dtype)))
 
 
 def wide(x: Matrix) -> Matrix:

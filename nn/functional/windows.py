@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple, TypeAlias
 
 from ...devices.runtime.checks import check_count
+from ...devices.runtime.view import unwrap
 from ...kernels.layout import Layout
 from ...matrix.matrix import Matrix, wrap
 from .arrays import channels_last
@@ -70,8 +71,8 @@ class Windows(NamedTuple):
 
     def view(self, padded: Matrix, counts: Pair) -> Matrix:
         """(N, down, across, window rows, window columns, C). Elements repeat where windows overlap."""
-        dtype, (batch, _, _, channels), (sample, row, column, channel) = padded._view.layout
+        dtype, (batch, _, _, channels), (sample, row, column, channel) = unwrap(padded).layout
         steps = row * self.stride[0], column * self.stride[1], row * self.dilation[0], column * self.dilation[1]
         return wrap(
-            padded._view.reshaped(Layout(dtype, (batch, *counts, *self.size, channels), (sample, *steps, channel)))
+            unwrap(padded).reshaped(Layout(dtype, (batch, *counts, *self.size, channels), (sample, *steps, channel)))
         )

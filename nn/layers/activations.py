@@ -8,8 +8,10 @@ from typing import Any
 from ...devices.runtime.checks import check_count, check_number
 from ...kernels.dtypes import arithmetic
 from ...matrix.functions import exp, log, softmax, tanh, where
+from ...matrix.io.stored import Traits
 from ...matrix.matrix import Matrix
 from ...matrix.user_kernel import FusedKernel, kernel
+from ..description import built_in
 from ..functional.arrays import as_gradient, empty_like, saved, wide
 from ..layer import Layer
 from .pooling import MaxPool2d
@@ -18,6 +20,7 @@ from .pooling import MaxPool2d
 class _Elementwise(Layer):
     """A function whose slope follows from its output."""
 
+    _TRAITS = Traits(output_shape="same")
     _function: FusedKernel
     _chain: FusedKernel
 
@@ -32,6 +35,7 @@ class _Elementwise(Layer):
         return result
 
 
+@built_in
 class ReLU(_Elementwise):
     """max(x, 0)."""
 
@@ -43,6 +47,7 @@ class ReLU(_Elementwise):
         return type(self) is ReLU and type(other) is MaxPool2d
 
 
+@built_in
 class Sigmoid(_Elementwise):
     """1 / (1 + exp(-x))."""
 
@@ -50,6 +55,7 @@ class Sigmoid(_Elementwise):
     _chain = kernel(lambda g, y: g * (1 - y) * y)
 
 
+@built_in
 class Tanh(_Elementwise):
     """The hyperbolic tangent."""
 
@@ -62,8 +68,11 @@ def _leak(value: Any, x: Any, slope: Any) -> Any:
     return where(x > 0, value, value * slope)
 
 
+@built_in
 class LeakyReLU(Layer):
     """x above zero, and `negative_slope` times x elsewhere."""
+
+    _TRAITS = Traits(output_shape="same")
 
     def __init__(self, negative_slope: float = 0.01) -> None:
         self.negative_slope = check_number(negative_slope, "negative_slope", -math.inf, above=True)
@@ -89,10 +98,13 @@ _log_softmax_chain = kernel(lambda g, y, total: g - exp(y) * total)
 
 
 class _AlongAxis(Layer):
+    _TRAITS = Traits(output_shape="same")
+
     def __init__(self, axis: int = -1) -> None:
         self.axis = check_count(axis, "axis", -32, 31)
 
 
+@built_in
 class Softmax(_AlongAxis):
     """exp(x) over its sum along an axis."""
 
@@ -109,6 +121,7 @@ class Softmax(_AlongAxis):
         return result
 
 
+@built_in
 class LogSoftmax(_AlongAxis):
     """The logarithm of the softmax, without overflow or underflow."""
 

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from ...devices.protocol import Device
 from ...devices.runtime.checks import check_count, check_flag
+from ...devices.runtime.view import unwrap
 from ...kernels.dtypes import arithmetic
+from ...matrix.io.stored import Traits
 from ...matrix.matrix import Matrix, wrap
 from ...matrix.ops.products import tensordot
+from ..description import built_in
 from ..functional.arrays import (
     as_gradient,
     as_input,
@@ -24,11 +30,14 @@ from ..layer import Layer, fresh_key
 
 def _contract(a: Matrix, b: Matrix, bias: Matrix | None = None) -> Matrix:
     """Sums over the last three axes of `a` and the first three of `b`."""
-    return wrap(tensordot(a._view, b._view, None if bias is None else bias._view))
+    return wrap(tensordot(unwrap(a), unwrap(b), None if bias is None else unwrap(bias)))
 
 
+@built_in
 class Conv2d(Layer):
     """PyTorch's cross-correlation. The weight is (out_channels, in_channels, rows, columns) in both layouts."""
+
+    _TRAITS = Traits(takes_images=True)
 
     def __init__(
         self,
@@ -54,6 +63,12 @@ class Conv2d(Layer):
         self.weight = new_parameter((self.out_channels, self.in_channels, *self.kernel_size), dtype, device)
         self.bias = new_parameter((self.out_channels,), dtype, device) if check_flag(bias, "bias") else None
         self._initialize(fresh_key())
+
+    @staticmethod
+    def _weight_shape(options: Mapping[str, Any]) -> list[Any]:
+        size = options.get("kernel_size")
+        window = size if isinstance(size, list) else [size, size]
+        return [options.get("out_channels"), options.get("in_channels"), *window]
 
     def _initialize(self, key: int) -> None:
         draw_weights(self.weight, self.bias, key)

@@ -9,13 +9,16 @@ import numpy as np
 from ...devices.runtime import recording
 from ...devices.runtime.checks import check_number
 from ...devices.runtime.launch import launch
+from ...devices.runtime.view import unwrap
 from ...kernels.dtypes import INT32, INT64, UINT32, DType, arithmetic
 from ...kernels.ir.graph import cast, where
 from ...kernels.ir.trace import Trace
 from ...kernels.math import random
 from ...kernels.skeletons.map import Map
 from ...matrix.functions import multiply
+from ...matrix.io.stored import Traits
 from ...matrix.matrix import Matrix
+from ..description import built_in
 from ..functional.arrays import as_gradient, saved
 from ..layer import Layer, fresh_key
 
@@ -41,8 +44,11 @@ def _masking(dtype: DType) -> Map:
     return Map(trace)
 
 
+@built_in
 class Dropout(Layer):
     """In training, zeroes each element with probability `p` and scales the others by 1 / (1 - p)."""
+
+    _TRAITS = Traits(output_shape="same")
 
     def __init__(self, p: float = 0.5) -> None:
         self.p = check_number(p, "p", 0.0, 1.0, below=False)
@@ -67,7 +73,7 @@ class Dropout(Layer):
         skipped = first * (x.size if x.size % count else x.size // count)
         scalars = [skipped, round(self.p * _LEVELS), 1 / (1 - self.p) if self.p < 1 else 0.0]
         self._factors = Matrix.empty(x.shape, arithmetic(x.dtype), x.device)
-        launch(_masking(x.dtype), [array._view for array in (result, self._factors, x, self._counter)], scalars)
+        launch(_masking(x.dtype), [unwrap(array) for array in (result, self._factors, x, self._counter)], scalars)
         return result
 
     def forward(self, x: Matrix) -> Matrix:

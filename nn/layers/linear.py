@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from ...devices.protocol import Device
 from ...devices.runtime.checks import check_count, check_flag
+from ...matrix.io.stored import Traits
 from ...matrix.matrix import Matrix, matmul
+from ..description import built_in
 from ..functional.arrays import as_gradient, as_input, draw_weights, gradient_of, new_parameter, saved
 from ..layer import Layer, fresh_key
 
 
+@built_in
 class Linear(Layer):
     """`x @ weight.T + bias` over the last axis. The weight is (out_features, in_features)."""
 
@@ -28,6 +33,13 @@ class Linear(Layer):
         self.weight = new_parameter((self.out_features, self.in_features), dtype, device)
         self.bias = new_parameter((self.out_features,), dtype, device) if check_flag(bias, "bias") else None
         self._initialize(fresh_key())
+
+    @staticmethod
+    def _weight_shape(options: Mapping[str, Any]) -> list[Any]:
+        return [options.get("out_features"), options.get("in_features")]
+
+    def _traits(self) -> Traits:
+        return super()._traits()._replace(features=(self.in_features, self.out_features))
 
     def _initialize(self, key: int) -> None:
         draw_weights(self.weight, self.bias, key)
@@ -55,8 +67,11 @@ class Linear(Layer):
         return self._fill_gradients(gradient) @ self.weight
 
 
+@built_in
 class Flatten(Layer):
     """Joins all axes but the first, in index order."""
+
+    _TRAITS = Traits(output_shape="flat")
 
     def forward(self, x: Matrix) -> Matrix:
         if x.ndim == 0:

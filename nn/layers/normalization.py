@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from ...devices.protocol import Device
 from ...devices.runtime.checks import check_count, check_number
 from ...kernels.dtypes import arithmetic
 from ...matrix.functions import sqrt
+from ...matrix.io.stored import Traits
 from ...matrix.matrix import Matrix
 from ...matrix.user_kernel import kernel
+from ..description import built_in
 from ..functional.arrays import (
     as_gradient,
     as_input,
@@ -35,6 +38,7 @@ def _chain(g: Any, x: Any, mean: Any, scale: Any, weight: Any, total: Any, along
     return (g - (total + (x - mean) * scale * along) * share) * scale * weight
 
 
+@built_in
 class BatchNorm(Layer):
     """Normalises each channel of (N, C), (N, C, L) or (N, C, H, W) input, as PyTorch's BatchNorm1d and 2d do.
 
@@ -42,6 +46,7 @@ class BatchNorm(Layer):
     """
 
     buffers = ("running_mean", "running_var", "num_batches_tracked")
+    _TRAITS = Traits(output_shape="same", least_samples=2)
 
     def __init__(
         self,
@@ -61,6 +66,10 @@ class BatchNorm(Layer):
         self.running_mean, self.running_var = (Matrix.empty(self.num_features, dtype, device) for _ in range(2))
         self.num_batches_tracked = Matrix.empty((), "int64", device)
         self._initialize(0)
+
+    @staticmethod
+    def _weight_shape(options: Mapping[str, Any]) -> list[Any]:
+        return [options.get("num_features")]
 
     def _initialize(self, key: int) -> None:
         self.weight[...] = self.running_var[...] = 1

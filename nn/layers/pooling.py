@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from ...devices.runtime.launch import launch
+from ...devices.runtime.view import unwrap
 from ...kernels.dtypes import INT32, DType, arithmetic
 from ...kernels.ir.graph import Value, cast, constant, where
 from ...kernels.ir.trace import Trace
@@ -15,8 +16,10 @@ from ...kernels.math.functions import maximum
 from ...kernels.skeletons import folds
 from ...kernels.skeletons.map import Map
 from ...kernels.skeletons.reduce import POSITION, Reduction, Totals
+from ...matrix.io.stored import Traits
 from ...matrix.matrix import Matrix, wrap
 from ...matrix.ops import reductions
+from ..description import built_in
 from ..functional.arrays import as_gradient, channels_last, check_layout, from_channels_last, saved
 from ..functional.windows import Pair, Windows, as_pair
 from ..layer import Layer
@@ -27,6 +30,8 @@ _PLACES = 9
 
 
 class _Pool(Layer):
+    _TRAITS = Traits(takes_images=True)
+
     def __init__(
         self,
         kernel_size: int | tuple[int, int],
@@ -122,25 +127,27 @@ def _scattering(dtype: DType, count: int, adds: bool, is_max: bool) -> Map:
     return Map(trace)
 
 
+@built_in
 class MaxPool2d(_Pool):
     """The largest value in each window. Of equal ones the first gets the gradient."""
 
     def forward(self, x: Matrix) -> Matrix:
         patches = self._patches(x, -math.inf)
         if math.prod(self.kernel_size) > _PLACES:
-            found = reductions.reduce(_largest_and_place(x.dtype), [patches._view], _WINDOW_AXES)
+            found = reductions.reduce(_largest_and_place(x.dtype), [unwrap(patches)], _WINDOW_AXES)
             y, self._winners = map(wrap, found)
         else:
             places = [patches[:, :, :, row, column] for row, column in itertools.product(*map(range, self.kernel_size))]
             y, self._winners = (Matrix.empty(places[0].shape, dtype, x.device) for dtype in (x.dtype, INT32))
-            launch(_largest_of_few(x.dtype, len(places)), [array._view for array in (*places, y, self._winners)])
+            launch(_largest_of_few(x.dtype, len(places)), [unwrap(array) for array in (*places, y, self._winners)])
         return self._finish(y)
 
     def _scatter(self, g: Matrix, targets: list[Matrix], places: list[int], adds: bool) -> None:
-        arrays = [array._view for array in (g, self._winners, *targets)]
+        arrays = [unwrap(array) for array in (g, self._winners, *targets)]
         launch(_scattering(g.dtype, len(targets), adds, True), arrays, places)
 
 
+@built_in
 class AvgPool2d(_Pool):
     """The mean of each window. Padding counts as zeros, as it does by default in PyTorch."""
 
@@ -148,5 +155,5 @@ class AvgPool2d(_Pool):
         return self._finish(self._patches(x, 0).mean(_WINDOW_AXES))
 
     def _scatter(self, g: Matrix, targets: list[Matrix], places: list[int], adds: bool) -> None:
-        arrays = [array._view for array in (g, *targets)]
+        arrays = [unwrap(array) for array in (g, *targets)]
         launch(_scattering(g.dtype, len(targets), adds, False), arrays, [float(math.prod(self.kernel_size))])

@@ -64,18 +64,17 @@ class GradientChecker:
 
     def __init__(self, parameters: Sequence[ParameterEntry]) -> None:
         self._parameters = parameters
-        self._survey = ArrayGuard(len(parameters)).survey
+        self._guard = ArrayGuard([parameter.view.device for parameter in parameters])
         self._is_flat = all(parameter.view.device.info.memory != "opaque" for parameter in parameters)
         self._seen: Any = None
-        self._layouts: list[Layout | None] = []
         self._dtypes: list[DType | None] = []
         self._needed: list[int] = []
 
     def __call__(self, gradients: list[Any]) -> Gradients:
-        layouts, addresses = self._survey(gradients) if self._is_flat else (None, [])
+        seen = self._guard.check(gradients) if self._is_flat else None
         # A tensor whose storage was freed claims to lie at 0.
-        if layouts is not None and layouts == self._seen and all(map(addresses.__getitem__, self._needed)):
-            return Gradients(self._dtypes, addresses)
+        if seen and seen.layouts == self._seen and all(map(seen.addresses.__getitem__, self._needed)):
+            return Gradients(self._dtypes, seen.addresses)
         views = [gradient_view(parameter, gradient) for parameter, gradient in zip(self._parameters, gradients)]
         for parameter, view in zip(self._parameters, views):
             if view is not None:
@@ -85,9 +84,7 @@ class GradientChecker:
         # NumPy takes None for float64 in a comparison.
         if list(map(str, dtypes)) != list(map(str, self._dtypes)):
             self._dtypes = dtypes
-        # The survey knows dtypes by their addresses, so these very ones are kept alive.
-        self._layouts = [view and view.layout for view in views]
-        self._seen = layouts if all(view is None or view.layout.is_dense for view in reals) else None
+        self._seen = seen.layouts if seen and all(view is None or view.layout.is_dense for view in reals) else None
         self._needed = [at for at, view in enumerate(reals) if view is not None and view.layout.size]
         dense = [view if view is None or view.layout.is_dense else dense_copy(view) for view in reals]
         return Gradients(self._dtypes, [NO_BUFFER if view is None else view.buffer for view in dense])

@@ -19,6 +19,7 @@ from ...kernels.dtypes import DType, arithmetic
 from ...kernels.layout import Layout
 from ...kernels.update.rules import Rule
 from ...matrix.matrix import Matrix, wrap
+from ..options import options_of
 from ..result import StepResult
 from ..step.coefficients import Conditions
 from ..step.parameters import ParameterEntry, as_reals
@@ -55,39 +56,41 @@ class ParallelStepper(Stepper):
         #: What the step reads for each parameter, once the ranks have summed it.
         self._sums: list[Matrix] = []
         self._buckets: list[tuple[Packer, View]] = []
+        #: The steps since the ranks last compared their weights.
         self._unchecked = 0
         self._groups: list[Any] = []
+        #: The groups' options and their checksum, and the last gradients' dtypes, presence flags and checksum.
         self._options: tuple[list[dict[str, Any]], int] = [], 0
         self._presence: tuple[object, bytes, int] = None, b"", 0
 
     def add(self, added: Sequence[ParameterEntry], conditions: Conditions) -> None:
         self._check_new(added)
-        banks: dict[tuple[Device, DType], list[int]] = {}
+        kinds: dict[tuple[Device, DType], list[int]] = {}
         for position, parameter in enumerate(added):
             self.ranks.check_device(parameter.view.device)
-            banks.setdefault((parameter.view.device, parameter.view.layout.dtype), []).append(position)
+            kinds.setdefault((parameter.view.device, parameter.view.layout.dtype), []).append(position)
         self.ranks.check_agreement(
-            _MAKING, self._facts_of(added, list(banks.values())) | self._settings(added, conditions)
+            _MAKING, self._facts_of(added, list(kinds.values())) | self._settings(added, conditions)
         )
         self._number = self._number or int(self.ranks.rendezvous(_MAKING, next(_numbers))[0][0])
         # A rank that runs out of memory would leave the others waiting in the broadcast.
         with self.ranks.together("allocating state"):
-            self._allocate(added, list(banks.values()), conditions)
+            self._allocate(added, list(kinds.values()), conditions)
         self._check_gradients, self._unchecked = GradientChecker(self.parameters), 0
         self._groups = list({id(parameter.group): parameter.group for parameter in self.parameters}.values())
         self.ranks.broadcast([as_reals(parameter.original) for parameter in added])
         mark_written([p.array for p in added if is_instance(p.array, "torch", "Tensor")])
 
-    def _facts_of(self, added: Sequence[ParameterEntry], banks: Sequence[Sequence[int]]) -> dict[str, str]:
+    def _facts_of(self, added: Sequence[ParameterEntry], kinds: Sequence[Sequence[int]]) -> dict[str, str]:
         facts = {
             f"parameter {number}": f"{p.name!r} as {p.original.layout.dtype} {p.original.layout.shape}"
             for number, p in enumerate(added, len(self.parameters))
         }
-        infos = [added[bank[0]].view.device.info for bank in banks]
+        infos = [added[kind[0]].view.device.info for kind in kinds]
         return facts | {
             "the optimizer": self.rule.__name__,
-            "shard_state": str(type(self) is not ParallelStepper),
-            "which parameters share a device": _text(banks),
+            "shard_state": str(self.is_sharded),
+            "which parameters share a device": _text(kinds),
             # Devices that are not exact give the same bits only if they are of one kind.
             "the device": ", ".join("an exact one" if info.exact else info.description for info in infos),
         }
@@ -104,12 +107,12 @@ class ParallelStepper(Stepper):
         return self._identity() | {name: _text(value) for name, value in facts.items()}
 
     def _allocate(
-        self, added: Sequence[ParameterEntry], banks: Sequence[Sequence[int]], conditions: Conditions
+        self, added: Sequence[ParameterEntry], kinds: Sequence[Sequence[int]], conditions: Conditions
     ) -> None:
-        """`banks` are the positions in `added` of the parameters with one device and dtype."""
+        """`kinds` are the positions in `added` of the parameters with one device and dtype."""
         sums: dict[int, Matrix] = {}
         buckets = []
-        for members in (members for bank in banks for members in _in_buckets(added, bank)):
+        for members in (members for kind in kinds for members in _in_buckets(added, kind)):
             first = added[members[0]].view
             real, total = arithmetic(first.layout.dtype), sum(aligned(added[at].view.layout.size) for at in members)
             (arena,), offset, runs = allocate_arena(first.device, [Layout.dense(real, (total,))]), 0, []
@@ -119,7 +122,7 @@ class ParallelStepper(Stepper):
                 runs.append(Run(len(self.parameters) + at, 0, arena.reshaped(Layout.dense(real, (size,)), offset)))
                 offset += aligned(size) * real.itemsize
             buckets.append((Packer(runs), arena))
-        self._keep(added, conditions)
+        self._append(added, conditions)
         self._sums += [sums[at] for at in range(len(added))]
         self._buckets += buckets
 
@@ -147,7 +150,7 @@ class ParallelStepper(Stepper):
         if self._presence[0] is not gradients.dtypes:
             flags = bytes(dtype is not None for dtype in gradients.dtypes)
             self._presence = gradients.dtypes, flags, -1 if all(flags) else zlib.crc32(flags)
-        if self._options[0] != (options := [group._options for group in self._groups]):
+        if self._options[0] != (options := [options_of(group) for group in self._groups]):
             self._options = options, zlib.crc32(_text(options).encode())
         # Numbers hash equally in every process.
         limit, may_skip = conditions.limits

@@ -29,6 +29,9 @@ class Ranks(Protocol):
     def together(self, purpose: str) -> AbstractContextManager[None]:
         """A block that all ranks enter and leave together. If it raises on one, it raises on all."""
 
+    def report(self, error: BaseException) -> None:
+        """Tell the others of an error on this rank, so that their next call raises."""
+
     def check_device(self, device: Device) -> None:
         """Raise unless this device's memory can be sent."""
 
@@ -46,3 +49,13 @@ class Ranks(Protocol):
 
     def gather(self, piece: Array, counts: Sequence[int], *, for_all: bool) -> Array:
         """The ranks' pieces, which have these sizes, one after another: on all ranks, or else only on rank 0."""
+
+
+class HasRanks:
+    """The base of `tercet.train.Communicator`, by which code below it knows one."""
+
+    _ranks: Ranks
+
+
+def ranks_of(communicator: HasRanks) -> Ranks:
+    return communicator._ranks

@@ -9,7 +9,6 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -20,10 +19,11 @@ from ...devices.interop.foreign import view_of
 from ...devices.protocol import Command, Device
 from ...devices.runtime.memory import allocate_arena, copy, download, upload
 from ...devices.runtime.view import View, allocate
-from ...kernels.dtypes import Array, DType, arithmetic
+from ...kernels.dtypes import Array, arithmetic
 from ...kernels.ir.trace import BLOCK
 from ...kernels.layout import Layout, Shape
 from ...kernels.update.rules import Rule
+from ...matrix.io.stored import ShardedArray, StoredArray
 from ...matrix.matrix import Matrix, wrap
 from ..result import StepResult
 from ..step.coefficients import Conditions
@@ -41,10 +41,10 @@ class Partition:
     def __init__(self, sizes: Sequence[int], ranks: int) -> None:
         self.sizes = sizes
         *self.starts, total = accumulate(map(aligned, sizes), initial=0)
-        self.cuts = [self._snapped(total * rank // ranks) for rank in range(ranks)] + [total]
+        self.cuts = [self._block_start(total * rank // ranks) for rank in range(ranks)] + [total]
         self.longest = max(end - start for start, end in pairwise(self.cuts))
 
-    def _snapped(self, place: int) -> int:
+    def _block_start(self, place: int) -> int:
         return place - (place - self.starts[bisect_right(self.starts, place) - 1]) % BLOCK
 
     def span(self, tensor: int, rank: int) -> tuple[int, int]:
@@ -76,14 +76,14 @@ class Shard(ParameterEntry):
     def views(self, near: Device | None = None) -> tuple[View, View]:
         original, view = super().views(near)
         if not view.layout.is_dense:
-            # A run of indices is no strided view of it, so a dense stand-in is stepped.
+            # A range of indices cannot be a strided view of this array, so the step works on a dense copy.
             view = allocate(view.device, Layout.dense(view.layout.dtype, view.layout.shape))
         start, end = self.span_of(self.rank)
         return original, run_of(view, start, end - start)
 
     @property
     def whole(self) -> View:
-        """All values, dense: the parameter's own, or its stand-in."""
+        """All values, dense: the parameter's own, or its dense copy."""
         dtype, shape, _ = as_reals(self.original).layout
         return self.view.reshaped(Layout.dense(dtype, shape), -self.span_of(self.rank)[0] * dtype.itemsize)
 
@@ -102,24 +102,14 @@ class Shard(ParameterEntry):
         (start, end), target, done = self.state_span(name, self.rank), self.state[name], 0
         if start == end:
             return
-        if hasattr(source, "pieces"):
+        if isinstance(source, StoredArray):
             pieces = source.pieces()
         else:
-            pieces = [np.ravel(source if isinstance(source, np.ndarray) else download(view_of(source, name)))]
+            pieces = iter([np.ravel(source if isinstance(source, np.ndarray) else download(view_of(source, name)))])
         for piece in pieces:
             own = piece[max(start - done, 0) : max(end - done, 0)]
             upload(run_of(target, max(done - start, 0), own.size), own)
             done += piece.size
-
-
-@dataclass(frozen=True)
-class Scattered:
-    """State that lies on all ranks, for the one that writes it to a file."""
-
-    dtype: DType
-    shape: Shape
-    #: Gives the values from a flat index on, up to another.
-    read_run: Callable[[int, int], Array]
 
 
 class _Message(NamedTuple):
@@ -137,30 +127,31 @@ class _Message(NamedTuple):
 class ShardedStepper(ParallelStepper):
     """Reduce-scatter, a fused step on this rank's shard, and all-gather."""
 
+    is_sharded = True
     parameters: list[Shard]  # type: ignore[assignment]
 
     def __init__(self, rule: type[Rule], ranks: Ranks) -> None:
         super().__init__(rule, ranks)
         self._messages: list[_Message] = []
         self._gathers: list[tuple[list[Command], View, list[Command]]] = []
-        self._stand_ins: list[tuple[View, View]] = []
+        self._dense_copys: list[tuple[View, View]] = []
         self._is_saving = False
 
     def _allocate(
-        self, added: Sequence[ParameterEntry], banks: Sequence[Sequence[int]], conditions: Conditions
+        self, added: Sequence[ParameterEntry], kinds: Sequence[Sequence[int]], conditions: Conditions
     ) -> None:
         shards: dict[int, Shard] = {}
         sums: dict[int, Matrix] = {}
         messages: list[_Message] = []
-        for bank in banks:
-            partition = Partition([added[at].view.layout.size for at in bank], self.ranks.size)
-            own = [Shard(added[at], partial(partition.span, n), self.ranks.rank) for n, at in enumerate(bank)]
+        for kind in kinds:
+            partition = Partition([added[at].view.layout.size for at in kind], self.ranks.size)
+            own = [Shard(added[at], partial(partition.span, n), self.ranks.rank) for n, at in enumerate(kind)]
             real = arithmetic(own[0].view.layout.dtype)
             views = allocate_arena(own[0].view.device, [shard.view.layout._replace(dtype=real) for shard in own])
-            messages += self._messages_for(partition, [len(self.parameters) + at for at in bank], own[0].view, views)
-            shards |= zip(bank, own)
-            sums |= zip(bank, map(wrap, views))
-        self._keep([shards[at] for at in range(len(added))], conditions)
+            messages += self._messages_for(partition, [len(self.parameters) + at for at in kind], own[0].view, views)
+            shards |= zip(kind, own)
+            sums |= zip(kind, map(wrap, views))
+        self._append([shards[at] for at in range(len(added))], conditions)
         self._sums += [sums[at] for at in range(len(added))]
         self._messages += messages
 
@@ -186,11 +177,7 @@ class ShardedStepper(ParallelStepper):
             gradients, weights = run_of(memory, 0, size * width), run_of(memory, 0, size * width, dtype)
             yield _Message(Packer(runs), gradients, bind_copies(unpacked), weights, own, others)
 
-    def _watch(self) -> None:
-        super()._watch()
-        self._moved()
-
-    def _moved(self) -> None:
+    def _on_new_memory(self) -> None:
         wholes = [shard.whole for shard in self.parameters]
 
         def pairs(runs: Sequence[Run]) -> list[tuple[View, View]]:
@@ -201,7 +188,7 @@ class ShardedStepper(ParallelStepper):
             for m in self._messages
         ]
         originals = [as_reals(shard.original) for shard in self.parameters]
-        self._stand_ins = [pair for pair in zip(wholes, originals) if not pair[1].layout.is_dense]
+        self._dense_copys = [pair for pair in zip(wholes, originals) if not pair[1].layout.is_dense]
 
     def _reduce(self, gradients: Gradients, factors: tuple[float, float]) -> None:
         for message in self._messages:
@@ -211,8 +198,8 @@ class ShardedStepper(ParallelStepper):
                 command()
 
     def _apply(self, gradients: list[Any], conditions: Conditions) -> StepResult:
-        for stand_in, original in self._stand_ins:
-            copy(stand_in, original)
+        for dense_copy, original in self._dense_copys:
+            copy(dense_copy, original)
         result = super()._apply(gradients, conditions)
         for pack, weights, unpack in self._gathers:
             for command in pack:
@@ -220,8 +207,8 @@ class ShardedStepper(ParallelStepper):
             self.ranks.all_gather(weights)
             for command in unpack:
                 command()
-        for stand_in, original in self._stand_ins:
-            copy(original, stand_in)
+        for dense_copy, original in self._dense_copys:
+            copy(original, dense_copy)
         return result
 
     def _join_squares(self, partials: View) -> None:
@@ -254,7 +241,7 @@ class ShardedStepper(ParallelStepper):
             for name, view in shard.state.items():
                 dtype, shape = view.layout.dtype, shard.saved_shape(name, view.layout)
                 if self._is_saving:
-                    found[position][name] = Scattered(dtype, shape, partial(self._fetch, position, name))
+                    found[position][name] = ShardedArray(dtype, shape, partial(self._fetch, position, name))
                     continue
                 found[position][name] = np.empty(shape, dtype)
                 flat = found[position][name].reshape(-1)

@@ -26,7 +26,7 @@ from ...devices.interop.foreign import is_instance
 from ...devices.runtime.checks import check_number
 from ...devices.runtime.signals import Interrupts
 from .. import algorithms
-from ..optimizer import _SCALES, Optimizer
+from ..optimizer import GRAD_SCALES, Optimizer
 from ..result import StepResult
 from . import state as torch_state
 from .groups import SHARED, UNSUPPORTED, GroupReader, check_arguments, conditions_of, plain
@@ -160,11 +160,10 @@ class _DropIn(torch.optim.Optimizer):  # type: ignore[misc]
         own, grad_scale = self.__dict__, 1.0
         # A GradScaler sets these two for the length of the call.
         if own.get("found_inf") is not None and own["found_inf"].item():
-            self.last_step = StepResult()
-            self.last_step._skipped = True
+            self.last_step = StepResult(skipped=True)
             return loss
         if own.get("grad_scale") is not None:
-            grad_scale = check_number(own["grad_scale"], "grad_scale", *_SCALES, below=False)
+            grad_scale = check_number(own["grad_scale"], "grad_scale", *GRAD_SCALES, below=False)
         link, state = self._link, own["state"]
         if link is not None:
             link.settle()

@@ -13,7 +13,7 @@ import numpy as np
 from ...devices.runtime.checks import check_count, check_flag, check_number
 from ...kernels.update.fused import coefficient_row, state_names
 from ..optimizer import Optimizer
-from ..options import COMMON, Group, merged
+from ..options import COMMON, Group, merged, options_of, replace_options
 from ..step.coefficients import Conditions
 from ..step.norm import Limits
 
@@ -126,7 +126,7 @@ class GroupReader:
         self._seen = [value if _is_constant(value) else _UNREAD for value in self._read(given)]
 
     def _moments(self) -> tuple[str, ...]:
-        return state_names(self._rule, coefficient_row(self._rule, self.group._options, 1)[0])
+        return state_names(self._rule, coefficient_row(self._rule, options_of(self.group), 1)[0])
 
     def follow(self, given: Mapping[str, Any]) -> Collection[str] | None:
         """Take over what has changed, and give its names; or None if it calls for other state or a refusal."""
@@ -141,7 +141,7 @@ class GroupReader:
         if not changes.keys().isdisjoint(("rounding", "state_dtype", *UNSUPPORTED)):
             return None
         checked = {name: _checked(name, value) for name, value in changes.items() if name not in SHARED}
-        self.group._options = self.group._options | checked
+        replace_options(self.group, options_of(self.group) | checked)
         for at in changed:
             seen[at] = values[at] if _is_constant(values[at]) else _UNREAD
         return changes if changes.keys() == {"lr"} or self._moments() == self.moments else None

@@ -16,6 +16,7 @@ from ...devices.interop.guard import ArrayGuard
 from ...devices.runtime.overlap import find_overlap
 from ...devices.runtime.signals import Interrupts
 from ..optimizer import Optimizer
+from ..options import options_of
 from ..result import StepResult
 from ..step.coefficients import Conditions
 from ..step.parameters import ParameterEntry
@@ -28,7 +29,10 @@ _address = torch.Tensor.data_ptr
 
 
 class Link:
-    """It keeps no tensor's memory alive, so a `step` is safe only straight after `__init__` or a true `follow`."""
+    """Steps a PyTorch optimizer's tensors.
+
+    It keeps no tensor's memory alive, so `step` is safe only straight after `__init__`, or after `follow` gave True.
+    """
 
     def __init__(self, rule: type[Optimizer], groups: Groups, state: MutableMapping[Any, Entry]) -> None:
         self._conditions = conditions_of(groups)
@@ -53,7 +57,7 @@ class Link:
             parameter = track(tensor, position, name, reader)
             entry = completed(rule, parameter, tensor, reader.moments, given, copy=False)
             parameter.steps = entry["step"]
-            for key, layout in parameter.state_layouts(reader.moments, reader.group._options).items():
+            for key, layout in parameter.state_layouts(reader.moments, options_of(reader.group)).items():
                 parameter.state[key] = borrowed(entry[key], f"{key} of {parameter.label}")._replace(layout=layout)
             if is_shared(given.get("step")):
                 self._shared[len(self._tensors)] = given["step"]
@@ -69,8 +73,8 @@ class Link:
         self._first = self._passes[0][0] if self._passes else Stepper(rule)
         #: Whether a gradient has come lazily conjugated or negated. Asking each one at every step would be slow.
         self._has_lazy_gradients = False
-        self._survey = ArrayGuard(len(self._tensors)).survey
-        self._surveyed = self._survey(self._tensors) if self._tensors else None
+        self._guard = ArrayGuard([parameter.view.device for parameter in self._parameters])
+        self._tensors_seen = self._guard.check(self._tensors) if self._tensors else None
         #: Each parameter's count. The unshared `step` tensors lie in it, so one addition counts a step for all.
         self._counts = np.array([parameter.steps for parameter in self._parameters], np.float64)
         self._ones = np.ones_like(self._counts)
@@ -142,7 +146,7 @@ class Link:
         return (
             (not self._idle or all(map(is_, map(_gradient, self._idle), repeat(None))))
             and self._fingerprint(state) == self._state_seen
-            and (not self._tensors or self._survey(self._tensors) == self._surveyed)
+            and (not self._tensors or self._guard.check(self._tensors).matches(self._tensors_seen))
             and (not self._shared or self._follow_shared())
         )
 

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import cache
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
@@ -21,7 +20,9 @@ from ...kernels.ir.trace import BLOCK, Trace
 from ...kernels.layout import Layout
 from ...kernels.skeletons.map import Map
 from ...kernels.update.precision import hold_state
+from ...matrix.matrix import wrap
 from ..optimizer import Optimizer
+from ..options import options_of
 from ..step.parameters import SCALES, ParameterEntry
 from .groups import GroupReader
 
@@ -41,7 +42,7 @@ def borrowed(tensor: torch.Tensor, label: str) -> View:
 def track(tensor: torch.Tensor, position: int, name: str | None, reader: GroupReader) -> ParameterEntry:
     """The position keys the rounding noise: names are optional in PyTorch, and need not be distinct."""
     label = f"parameter {position}" if name is None else f"parameter {name!r}"
-    parameter = ParameterEntry(str(position), SimpleNamespace(_view=borrowed(tensor, label)), reader.group)
+    parameter = ParameterEntry(str(position), wrap(borrowed(tensor, label)), reader.group)
     parameter.label = label
     return parameter
 
@@ -85,7 +86,7 @@ def completed(
         raise ValueError(f"the step of {parameter.label}: got {steps}, expected a whole number")
 
     entry: Entry = {"step": int(steps) if found or not moments else 0}
-    layouts = parameter.state_layouts(moments, parameter.group._options)
+    layouts = parameter.state_layouts(moments, options_of(parameter.group))
     with torch.inference_mode(False), torch.no_grad():
         for name, layout in layouts.items():
             if name.endswith(SCALES):

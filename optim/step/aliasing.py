@@ -1,4 +1,4 @@
-"""Where parameters lie. A gradient there is refused, since a fused step would read it half updated."""
+"""Refuses a gradient that shares memory with a parameter, since a fused step would read it half updated."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class ParameterMemory:
             self.add(parameter, view)
 
     def _touched(self, view: View) -> tuple[Hashable, range]:
-        """The ranges that a view reaches into. If there are none, the result starts where its own would go."""
+        """The numbers of the ranges that a view overlaps. An empty result starts where its range would be inserted."""
         space, (low, high) = address_space(view), byte_range(view)
         edges = self._edges.get(space, ()) if view.layout.size else ()
         return space, range(bisect_right(edges, low) // 2, (bisect_left(edges, high) + 1) // 2)

@@ -45,9 +45,10 @@ class GlobalNorm:
     def __init__(
         self, parameters: Sequence[ParameterEntry], gradients: Mapping[int, View], join: Callable[[View], None] | None
     ) -> None:
-        """`join` adds the sums of other ranks, where those hold other parts of the gradients."""
+        """With sharded state, `join` adds the other ranks' sums of squares to this rank's."""
         self._join = join
         devices = {parameters[at].view.device.info: parameters[at].view.device for at in gradients}
+        #: The device that finishes the sum.
         self._home = next(iter(devices.values())) if len(devices) == 1 else host_device()
         devices.setdefault(self._home.info, self._home)
         #: Where each device's update kernels find the verdict.
@@ -66,8 +67,8 @@ class GlobalNorm:
         for info, real in [*((self._home.info, real) for real in chunks), *(key[:2] for key in kernels)]:
             if (info, real) not in self._partials:
                 self._partials[info, real] = allocate_arena(devices[info], [Layout.dense(real, (3, chunks[real]))])[0]
-        #: The chunks that each device other than the home one computes.
-        self._visitors: dict[tuple[DeviceInfo, DType], list[int]] = {}
+        #: The places in the list of partial sums that each other device fills, to be copied to the home one.
+        self._remote_chunks: dict[tuple[DeviceInfo, DType], list[int]] = {}
         self.launches: list[GradientLaunch] = []
         for (info, real, stored), members in kernels.items():
             start, layouts = self._partials[info, real].buffer, [gradients[at].layout for at, _ in members]
@@ -78,7 +79,7 @@ class GlobalNorm:
             parts = norm.partial_squares(stored, real).plan([Rows([x], len(x.shape)) for x in layouts], info.schedule)
             self.launches += [GradientLaunch(devices[info], p, [at for at, _ in members], buffers, 0) for p in parts]
             if info is not self._home.info:
-                own = self._visitors.setdefault((info, real), [])
+                own = self._remote_chunks.setdefault((info, real), [])
                 for (_, first), layout in zip(members, layouts):
                     own += range(first, first + count_chunks(layout.size))
 
@@ -116,7 +117,7 @@ class GlobalNorm:
         )
         for command in commands:
             command()
-        for (info, real), places in self._visitors.items():
+        for (info, real), places in self._remote_chunks.items():
             joined = download(self._partials[home.info, real])
             joined[:, places] = download(self._partials[info, real])[:, places]
             upload(self._partials[home.info, real], joined)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,42 +16,13 @@ from ...devices.runtime.view import View
 from ...kernels.dtypes import FLOAT32, HALVES, INT8, INT16, DType, arithmetic, dtype_named, is_bfloat16
 from ...kernels.ir.trace import BLOCK
 from ...kernels.layout import Layout, Shape
+from ...matrix.io.stored import StoredArray
 from ...matrix.matrix import wrap
 from ..options import Group
+from .count import STOPPED, StepCount
 
 #: Appended to the name of 8-bit state for its block scales.
 SCALES = ".scales"
-_LISTED = 20
-
-
-def listing(items: Iterable[Any], show: Callable[[Any], str] = repr) -> str:
-    shown = list(map(show, items))
-    more = f" and {len(shown) - _LISTED:,} more" if len(shown) > _LISTED else ""
-    return (", ".join(shown[:_LISTED]) or "none") + more
-
-
-def mismatched_names(expected: Iterable[str], given: Mapping[str, Any]) -> str:
-    names = dict.fromkeys(expected)
-    missing, unexpected = (n for n in names if n not in given), (n for n in given if n not in names)
-    return f"missing: {listing(missing)}; unexpected: {listing(unexpected)}"
-
-
-def is_array(value: object) -> bool:
-    return hasattr(value, "shape") and hasattr(value, "dtype")
-
-
-def named(params: Any, first_position: int) -> list[tuple[str, Any]]:
-    """Parameters by name; those in a plain list are named by their position in the optimizer."""
-    if is_array(params) or isinstance(params, str | bytes | set | frozenset) or not isinstance(params, Iterable):
-        raise TypeError(f"params: got {type(params).__name__}, expected a list of arrays or a dict of them by name")
-    result = []
-    for position, item in enumerate(params.items() if isinstance(params, Mapping) else params, first_position):
-        is_pair = isinstance(item, tuple) and len(item) == 2 and not is_array(item[0])
-        name, array = item if is_pair else (str(position), item)
-        if not isinstance(name, str):
-            raise TypeError(f"params: got the name {name!r}, expected a string")
-        result.append((name, array))
-    return result
 
 
 def as_reals(view: View) -> View:
@@ -64,20 +35,32 @@ def as_reals(view: View) -> View:
 
 
 class ParameterEntry:
-    __slots__ = ("array", "first_block", "group", "label", "name", "original", "state", "steps", "view")
+    __slots__ = ("_count", "_offset", "array", "first_block", "group", "label", "name", "original", "state", "view")
 
     def __init__(self, name: str, array: Any, group: Group, near: Device | None = None) -> None:
         self.name = name
         self.label = f"parameter {name}" if name.isdecimal() else f"parameter {name!r}"
         self.array = array
         self.group = group
-        #: The array as it is, and as the kernels see it.
+        #: The user's array, and what the kernels update: complex values as pairs, and with sharding this rank's part.
         self.original, self.view = self.views(near)
         #: The block of the whole parameter at which `view` starts.
         self.first_block = 0
         self.state: dict[str, View] = {}
-        #: Lags behind while a plan is in use; see `Stepper.forget_plan`.
-        self.steps = 0
+        self._count, self._offset = STOPPED, 0
+
+    @property
+    def steps(self) -> int:
+        """The steps that have updated this parameter."""
+        return self._count.applied() + self._offset
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._offset = steps - self._count.applied()
+
+    def follow(self, count: StepCount) -> None:
+        """From here on, `steps` rises with this count."""
+        self._count, self._offset = count, self.steps - count.applied()
 
     def views(self, near: Device | None = None) -> tuple[View, View]:
         original = view_of(self.array, self.label, near)
@@ -98,7 +81,7 @@ class ParameterEntry:
         return dtype_named(options["state_dtype"]) if options["state_dtype"] else arithmetic(self.view.layout.dtype)
 
     def master_name(self, options: Mapping[str, Any]) -> str | None:
-        """The name of the state that completes a 16-bit weight."""
+        """The name of the master weights of a 16-bit parameter: a float32 copy, or the bits that bfloat16 lacks."""
         dtype = self.view.layout.dtype
         if dtype not in HALVES or options["rounding"] != "master":
             return None
@@ -110,7 +93,7 @@ class ParameterEntry:
     def state_layouts(self, names: Sequence[str], options: Mapping[str, Any]) -> dict[str, Layout]:
         """Every array that is kept for a rule with these state names, in the order in which its kernel takes them."""
         weight, stored, master = self.view.layout, self.state_dtype(options), self.master_name(options)
-        # State lies as the weight does, unless noise or blocks make the kernel go in index order.
+        # State has the weight's memory order, unless rounding noise or 8-bit blocks, which go by index, need C order.
         if self.is_stochastic(options) or stored.itemsize < 4 or weight.is_dense:
             like = Layout.dense(stored, weight.shape)
         else:
@@ -127,8 +110,7 @@ class ParameterEntry:
         return layout.shape
 
     def fill_state(self, name: str, source: Any) -> None:
-        # An array that is still in a checkpoint copies itself, piece by piece.
-        if hasattr(source, "copy_into"):
+        if isinstance(source, StoredArray):
             source.copy_into(self.state[name])
         else:
             wrap(self.state[name]).copy_from(source)

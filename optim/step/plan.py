@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from operator import is_
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ...devices.backends.cpu import NativeCommands
+from ...devices.interop.guard import Snapshot
 from ...devices.protocol import Command, Device
 from ...devices.runtime.memory import writer
 from ...devices.runtime.overlap import address_space
@@ -19,10 +19,12 @@ from ...kernels.math.random import name_key
 from ...kernels.skeletons.map import Operands
 from ...kernels.update.fused import Update, row_packer, state_names, update_map
 from ...kernels.update.rules import Rule
+from ..options import options_of
 from ..result import StepResult
 from .aliasing import ParameterMemory
 from .binding import NO_BUFFER, GradientLaunch
 from .coefficients import Bucket, Conditions
+from .count import StepCount
 from .norm import GlobalNorm
 from .parameters import SCALES, ParameterEntry, as_reals
 
@@ -30,7 +32,7 @@ _UNMEASURED = StepResult()
 
 
 class _Rows:
-    """The small buffer from which one device's kernels read their coefficients."""
+    """The small buffer from which one device's kernels read their coefficients: a row for each bucket and dtype."""
 
     def __init__(self) -> None:
         self.offsets: dict[tuple[int, DType], int] = {}
@@ -46,11 +48,6 @@ class _Rows:
         return self.offsets[bucket, dtype]
 
 
-def describe(gradients: Sequence[View | None]) -> list[Any]:
-    """All that a plan depends on in its gradients."""
-    return [gradient and (gradient.device.info, gradient.layout) for gradient in gradients]
-
-
 class Plan:
     def __init__(
         self,
@@ -60,11 +57,8 @@ class Plan:
         conditions: Conditions,
         join_squares: Callable[[View], None] | None = None,
     ) -> None:
-        self.description = describe(gradients)
-        #: The steps that have been applied with this plan, which the parameters' own counts do not include yet.
-        self.taken = 0
-        #: The result of a step that has been counted but may have been skipped.
-        self.in_doubt: StepResult | None = None
+        #: The `layouts` of a snapshot of the gradients that this plan fits.
+        self.layouts: Any = None
         self._rule = rule
         self._parameters = parameters
         self._limits, self._needs_norm = conditions.limits, conditions.limits.need_norm
@@ -86,18 +80,17 @@ class Plan:
             self._add_launches(device, spec, members, active)
 
         #: Whether addresses alone locate the gradients, so that commands need not keep them alive.
-        self.is_flat = all(device.info.memory != "opaque" for device in self._rows)
+        self._is_flat = all(device.info.memory != "opaque" for device in self._rows)
         self._memory = ParameterMemory((parameter, parameter.view) for parameter in self.active)
         spaces: dict[Hashable, tuple[list[int], list[tuple[int, int]]]] = {}
-        for at, gradient in active.items() if self.is_flat else ():
+        for at, gradient in active.items() if self._is_flat else ():
             positions, extents = spaces.setdefault(address_space(gradient), ([], []))
             positions.append(at)
             extents.append(gradient.layout.extent)
         self._gap_tests = [(at, self._memory.gap_test(space, extents)) for space, (at, extents) in spaces.items()]
         self._addresses: list[int] | None = None
         self._commands: list[Command] = []
-        self._known: list[Any] = []
-        self.known_commands: list[list[Command]] = []
+        self._kept: WeakKeyDictionary[Snapshot, list[Command]] = WeakKeyDictionary()
 
     def _sort_by_kernel(
         self, active: Mapping[int, View], conditions: Conditions
@@ -110,8 +103,8 @@ class Plan:
             group, device, dtype = parameter.group, parameter.view.device, parameter.view.layout.dtype
             number = numbers.setdefault((id(group), parameter.steps), len(numbers))
             if number == len(self._buckets):
-                self._buckets.append(Bucket(self._rule, group, parameter.steps, conditions))
-            bucket, options = self._buckets[number], group._options
+                self._buckets.append(Bucket(self._rule, parameter, conditions))
+            bucket, options = self._buckets[number], options_of(group)
             spec = Update(
                 self._rule,
                 bucket.signature,
@@ -134,7 +127,9 @@ class Plan:
         operands, buffers = [], []
         for at, offset in members:
             parameter = self._parameters[at]
-            state = {name: parameter.state[name] for name in parameter.state_layouts(names, parameter.group._options)}
+            state = {
+                name: parameter.state[name] for name in parameter.state_layouts(names, options_of(parameter.group))
+            }
             streams = [parameter.view, active[at], *(view for name, view in state.items() if not name.endswith(SCALES))]
             settings = name_key(parameter.name), parameter.first_block
             operands.append(Operands([view.layout for view in streams], settings))
@@ -149,27 +144,35 @@ class Plan:
             return None
         rows = []
         for bucket in self._buckets:
-            if (row := bucket.row(self.taken, conditions)) is None:
+            if (row := bucket.row(conditions)) is None:
                 return None
             rows.append(row)
         return rows
 
-    def commands_at(self, addresses: list[int]) -> list[Command] | None:
-        """The commands for gradients of the planned layouts, or None if one may lie in a parameter's memory."""
+    def commands(self, seen: Snapshot) -> list[Command] | None:
+        """The commands for gradients of the planned layouts, or None if it takes `bind` to make them."""
+        if not self._is_flat:
+            return self._kept.get(seen)
+        addresses = seen.addresses
         if addresses is not self._addresses and addresses != self._addresses:
-            for positions, are_clear in self._gap_tests:
-                own = addresses if len(positions) == len(addresses) else [addresses[at] for at in positions]
-                if not are_clear(own):
-                    return None
+            for positions, misses_parameters in self._gap_tests:
+                # A gradient that lies among the parameters needs the exact test of overlap.
+                if not misses_parameters(
+                    addresses if len(positions) == len(addresses) else [addresses[at] for at in positions]
+                ):
+                    return self._kept.get(seen)
             self._commands = self._joined([launch.bind_at(addresses) for launch in self._launches])
-            self._addresses = addresses
+        self._addresses = addresses
         return self._commands
 
-    def commands_for(self, gradients: Sequence[View | None]) -> list[Command]:
-        """Commands that keep the gradients alive; the plan does not, so that the caller can free them."""
+    def bind(self, gradients: Sequence[View | None], keep_for: Snapshot | None) -> list[Command]:
+        """Commands that hold the gradients' memory. So the plan keeps them only for as long as the snapshot lives."""
         self._memory.check((p, as_reals(view)) for p, view in zip(self._parameters, gradients) if view is not None)
         buffers = [NO_BUFFER if gradient is None else gradient.buffer for gradient in gradients]
-        return self._joined([launch.bind(buffers) for launch in self._launches])
+        commands = self._joined([launch.bind(buffers) for launch in self._launches])
+        if keep_for is not None:
+            self._kept[keep_for] = commands
+        return commands
 
     def _joined(self, commands: list[Command]) -> list[Command]:
         """The CPU's updates become one native call, which no signal handler can interrupt, so none has to wait."""
@@ -178,21 +181,14 @@ class Plan:
             return commands
         return [*commands[: self._norm_launches], next(iter(self._rows)).batch(updates)]
 
-    def remember(self, matrices: Sequence[Any], commands: list[Command]) -> None:
-        """Keep the commands until one of these gradients is dropped. A Matrix's memory and layout never change."""
-        kept = self.known_commands = [commands]
-        self._known = [type(None) if m is None else weakref.ref(m, lambda _: kept.clear()) for m in matrices]
-
-    def remembered(self, gradients: Sequence[Any]) -> list[Command] | None:
-        for commands in self.known_commands:
-            if all(map(is_, gradients, [reference() for reference in self._known])):
-                return commands
-        return None
-
-    def run(self, rows: Sequence[Sequence[float]], commands: Sequence[Command], conditions: Conditions) -> StepResult:
+    def run(
+        self, rows: Sequence[Sequence[float]], commands: Sequence[Command], conditions: Conditions, count: StepCount
+    ) -> StepResult:
+        """Launch the step and count it, with no signal handler in between. Getting `rows` has settled the count."""
         for write, packers in self._writes:
             if len(packers) == 1:
-                write(packers[0][1](rows[packers[0][0]]))
+                bucket, pack = packers[0]
+                write(pack(rows[bucket]))
             else:
                 write(b"".join([pack(rows[bucket]) for bucket, pack in packers]))
         if self._norm is None:
@@ -202,11 +198,11 @@ class Plan:
             commands, in_doubt = commands[self._norm_launches :], result if conditions.limits.skip_nonfinite else None
         if len(commands) == 1 and type(command := commands[0]) is NativeCommands:
             # Python runs signal handlers only after a call, so nothing can come between these lines.
-            self.taken, self.in_doubt = self.taken + 1, in_doubt
+            count.launched, count.may_be_skipped = count.launched + 1, in_doubt
             command()
             return result
         with Interrupts():
             for command in commands:
                 command()
-            self.taken, self.in_doubt = self.taken + 1, in_doubt
+            count.launched, count.may_be_skipped = count.launched + 1, in_doubt
         return result

@@ -59,6 +59,7 @@ _NOT_CALLED = {"AdamKernel", "Case", "Dataset", "FusedKernel", "Group", "Launch"
 #: Members that other parts of Tercet use, and that are internal although they have no underscore.
 _INTERNAL = {
     "Case": "quick",
+    "Kernel": "programs",
     "Launch": "jobs",
     "Layout": "broadcast dense_like extent may_repeat_elements memory_order permuted walk",
     "Optimizer": "counts_from_state",

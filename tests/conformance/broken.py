@@ -8,7 +8,7 @@ import numpy as np
 from tercet.devices import Buffer, DeviceError, Launch
 from tercet.devices.adam import AdamKernel
 from tercet.devices.backends.cpu import CpuDevice
-from tercet.devices.backends.host import NumpyDevice
+from tercet.devices.backends.evaluator import NumpyDevice
 from tercet.kernels.ir.evaluate import host_array
 from tercet.kernels.skeletons import basic
 

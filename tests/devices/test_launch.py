@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tercet import Matrix
-from tercet.devices.backends.host import NumpyDevice
+from tercet.devices.backends.evaluator import NumpyDevice
 from tercet.devices.runtime import recording
 from tercet.devices.runtime.launch import launch, prepare
 from tercet.kernels.dtypes import FLOAT32

@@ -9,7 +9,7 @@ import tercet
 from tercet import Device, DeviceError, Matrix
 from tercet.devices import DeviceInfo
 from tercet.devices.backends import probe
-from tercet.devices.backends.host import NumpyDevice
+from tercet.devices.backends.evaluator import NumpyDevice
 from tercet.devices.runtime.launch import bind_each
 from tercet.devices.runtime.memory import allocate_arena, download, from_host
 from tercet.kernels.dtypes import FLOAT32, INT32

@@ -10,7 +10,7 @@ import pytest
 import tercet
 from tercet import DeviceError, Matrix
 from tercet.devices import DeviceInfo, registry
-from tercet.devices.backends.host import NumpyDevice
+from tercet.devices.backends.evaluator import NumpyDevice
 from tests.backends import need, on
 from tests.processes import FIRST_STEP, run_python
 

@@ -188,7 +188,7 @@ def looped():
         ({"model": None}, TypeError, "neither a model nor an optimizer"),
         ({"model": {}}, ValueError, "model: got no arrays"),
         ({"model": np.zeros((2, 2))}, TypeError, "model: got ndarray"),
-        ({"model": {1: np.zeros(2)}}, TypeError, "model: got a name of type int"),
+        ({"model": {1: np.zeros(2)}}, TypeError, "model: got the name"),
         ({"model": [("a", np.zeros(2))] * 2}, ValueError, "the name 'a' twice"),
         ({"model": {"w": [1.0]}}, TypeError, r"model\['w'\]: got list"),
         ({"model": {"w": np.array([None])}}, TypeError, r"model\['w'\]: got dtype object"),

@@ -11,7 +11,7 @@ import pytest
 
 import tercet
 from tercet import Matrix, Parameter
-from tercet.devices.backends.host import NumpyDevice
+from tercet.devices.backends.evaluator import NumpyDevice
 from tercet.optim import Adam
 from tests.backends import on, open_backend
 from tests.matrix.comparing import DTYPES, assert_is, pair, small

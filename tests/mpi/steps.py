@@ -10,7 +10,6 @@ import tercet
 from tercet import Matrix, optim
 from tercet.optim import SGD, Adam, LossScaler, schedules
 from tercet.optim.distributed import parallel, shards
-from tercet.train.mpi import transfers
 from tests.arrays import assert_close, assert_same_bits, normal, window
 from tests.mpi.tensors import SHAPES, Twins, coarse, fine, got, mean, narrowed, on_device, put, samples_of
 from tests.optim.formulas import FORMULAS, follow, sgd
@@ -288,7 +287,7 @@ def case_small_messages(job, shard):
     spy, most = _Spy(job.world._ranks._data), 1000
     with ExitStack() as stack:
         stack.enter_context(patch.object(job.world._ranks, "_data", spy))
-        for module in (parallel, shards, transfers):
+        for module in (parallel, shards, collectives):
             stack.enter_context(patch.object(module, "MESSAGE", most))
         twins = Twins(job, shard, Adam, on_device(job.device)).run(1)
         ranks = [coarse((rank,)) | ({} if rank else {"wide": None}) for rank in range(job.size)]

@@ -9,7 +9,7 @@ import pytest
 import tercet
 from tercet import Matrix, Parameter, nn
 from tercet.matrix.ops import products
-from tercet.nn.description import MAX_DEPTH, build_layer, build_loss, describe
+from tercet.nn.building import MAX_DEPTH, build_layer, build_loss, describe
 from tests.arrays import assert_close, assert_same_bits, normal
 from tests.backends import on
 
@@ -235,7 +235,7 @@ def test_a_description_builds_the_same_network():
     activations = nn.LeakyReLU(0.3), nn.ReLU(), nn.Sigmoid(), nn.Tanh(), nn.Softmax(0), nn.LogSoftmax(1)
     model = nn.Sequential(images, *activations, nn.Flatten(), drop=nn.Dropout(0.1), self=nn.Linear(27, 2, **HERE))
     model.to(dtype="float64")
-    built = build_layer(json.loads(json.dumps(describe(model))), tercet.get_device("numpy"))
+    built = build_layer(json.loads(json.dumps(describe(model))), tercet.get_device("numpy"), lambda *_: None)
     assert repr(built) == repr(model)
     assert_same_bits(*(one.initialize(3)(X.astype("float64")).numpy() for one in (built, model)))
 
@@ -279,7 +279,7 @@ def nested(depth):
 )
 def test_a_bad_description_is_refused(data, message):
     with pytest.raises(ValueError, match=message):
-        build_layer(data, tercet.get_device("numpy"))
+        build_layer(data, tercet.get_device("numpy"), lambda *_: None)
 
 
 @pytest.mark.parametrize("data", [{"type": "ReLU"}, {"type": "HuberLoss", "delta": 0}, "MSELoss"])

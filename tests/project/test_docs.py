@@ -5,7 +5,10 @@ import sys
 
 import pytest
 
+from tercet.kernels.dtypes import FLOAT32
+from tercet.matrix.ops import arithmetic
 from tests.backends import need
+from tests.project.checkout import ROOT
 from tests.project.pages import PAGES, code_of
 from tests.ranks import mpiexec
 
@@ -32,3 +35,9 @@ def test_blocks_share_names_and_a_failure_gives_its_line_in_the_page(tmp_path):
     done = run_page(page, tmp_path)
     assert done.returncode == 1
     assert "line 9" in done.stderr and "ZeroDivisionError" in done.stderr
+
+
+def test_the_architecture_page_quotes_the_generated_source():
+    kernel = arithmetic.MULTIPLY.define([FLOAT32, FLOAT32], None).map.kernel()
+    quoted = code_of(ROOT / "docs" / "architecture.md", "c").split()
+    assert quoted and " ".join(quoted) in " ".join(kernel.source("c", "cpu").split())

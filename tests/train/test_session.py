@@ -176,8 +176,8 @@ def test_leaving_the_block_stops_the_run_and_frees_the_recordings():
     begun, (batch,) = threading.Event(), batches(4)
     with session() as trained:
         trained.start(lambda: batch, progress=at(3, lambda _: begun.set()))
-        assert begun.wait(60) and trained._train._shapes
-    assert (trained.state, trained.ready, trained._train._shapes) == (STOPPED, False, {})
+        assert begun.wait(60) and trained._train._recordings
+    assert (trained.state, trained.ready, trained._train._recordings) == (STOPPED, False, {})
     with pytest.raises(RuntimeError, match="is closed"):
         trained.run([batch])
 

@@ -4,7 +4,7 @@ import pytest
 import tercet
 from tercet import nn
 from tercet.optim import SGD
-from tercet.train.recipes.batches import Pixels
+from tercet.train.pixels import Pixels
 from tercet.train.step import TrainingStep
 from tests.arrays import assert_same_bits, normal
 from tests.backends import on

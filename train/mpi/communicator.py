@@ -12,8 +12,9 @@ import numpy as np
 from ...devices import registry
 from ...devices.backends.cpu import processor
 from ...devices.runtime.checks import check_count, check_flag
+from ...matrix.io.stored import layer_traits
 from ...nn.layer import Layer, place_rows
-from ...nn.layers.normalization import BatchNorm
+from ...optim.distributed.ranks import HasRanks
 from .collectives import MpiRanks
 
 #: Where the launchers of MPICH, Intel MPI, Open MPI and MVAPICH, and Slurm's, say how many ranks there are.
@@ -69,7 +70,7 @@ def cores_of(masks: list[list[int]], rank: int, quota: float) -> int:
     return max(1, int(min(share, quota / len(masks)) + 1e-9))
 
 
-class Communicator:
+class Communicator(HasRanks):
     """The ranks of an MPI job, or of an mpi4py communicator, for an optimizer's `communicator`.
 
     All of them must make it, before their model: "auto", "cuda" and "opencl" then name each rank's own GPU, the cores
@@ -110,12 +111,11 @@ class Communicator:
         count = check_count(count, "count", 1)
         if model is not None and not isinstance(model, Layer):
             raise TypeError(f"model: got {type(model).__name__}, expected one of Tercet's layers, or None")
-        layers = () if model is None else model.layers().values()
-        least = 2 if any(isinstance(layer, BatchNorm) for layer in layers) else 1
+        least = 1 if model is None else max(traits.least_samples for traits in layer_traits(model).values())
         each, more = divmod(count, min(self.size, max(count // least, 1)))
         rows = slice(*(min(rank * each + min(rank, more), count) for rank in (self.rank, self.rank + 1)))
         if model is not None:
-            place_rows(model, rows.start, rows.stop - rows.start)
+            place_rows(model.layers().values(), rows)
         return rows
 
     def __repr__(self) -> str:

@@ -52,15 +52,17 @@ def wait(is_done: Callable[[], bool], seconds: float = math.inf) -> bool:
 
 
 class Rendezvous:
+    """The control channel of a group of ranks. `Ranks` describes its public methods."""
+
     def __init__(self, mpi: Any, comm: Any) -> None:
-        # Its own, so that a note can never be taken for data or for a message of the user's.
+        # A communicator of its own, so that a note can never be taken for data or for a message of the user's.
         self._comm = comm.Dup()
         self._mpi, self._process = mpi, os.getpid()
         self.rank: int = comm.rank
         self.size: int = comm.size
         self._notes = bytearray(_NOTE.size * self.size)
         self._request: Any = None
-        #: What the latest rendezvous has raised on all ranks.
+        #: The error that the latest rendezvous raised, which every rank has seen and so need not be reported.
         self._known: BaseException | None = None
 
     def _post(self, purpose: bytes, numbers: Sequence[float]) -> None:

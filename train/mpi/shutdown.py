@@ -18,13 +18,13 @@ from .rendezvous import CRASHED, EXITED, RankError, Rendezvous, summary, wait
 #: The name of a session's thread, which may be at a rendezvous while the main one crashes.
 TRAINING_THREAD = "tercet-training"
 
-_open: list[Rendezvous] = []
+_groups: list[Rendezvous] = []
 
 
 def _close_all() -> list[Rendezvous]:
     """The groups of ranks that this process was part of, the largest first."""
-    own = [group for group in _open if group._process == os.getpid() and not group._mpi.Is_finalized()]
-    _open.clear()
+    own = [group for group in _groups if group._process == os.getpid() and not group._mpi.Is_finalized()]
+    _groups.clear()
     if any(group.size > 1 for group in own) and threading.current_thread() is threading.main_thread():
         # The others count on this rank until the last rendezvous, and it is leaving anyway.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -67,7 +67,7 @@ def end_job(error: BaseException, show: Callable[[], object]) -> None:
 
 def rank_of_process() -> int | None:
     """None outside a job of several ranks."""
-    return _open[0].rank if _open and _open[0].size > 1 else None
+    return _groups[0].rank if _groups and _groups[0].size > 1 else None
 
 
 def _on_uncaught(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -84,7 +84,7 @@ def _on_exit() -> None:
 
 def watch(group: Rendezvous) -> None:
     """When this process ends, it tells their other ranks."""
-    if not _open and sys.excepthook is not _on_uncaught:
+    if not _groups and sys.excepthook is not _on_uncaught:
         aborts.usual_hook, sys.excepthook = sys.excepthook, _on_uncaught
         atexit.register(_on_exit)
-    _open.append(group)
+    _groups.append(group)

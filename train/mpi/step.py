@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ...devices.runtime.view import allocate
+from ...devices.runtime.view import allocate, unwrap
 from ...kernels.dtypes import arithmetic
 from ...kernels.layout import Layout
-from ...matrix.matrix import Matrix, Parameter, wrap
+from ...matrix.matrix import Matrix, wrap
 from ...nn.description import options_of
-from ...nn.layer import Layer
+from ...nn.layer import Layer, buffers_of, place_rows
 from ...nn.losses import Loss
+from ...optim.distributed.ranks import ranks_of
 from ...optim.optimizer import Optimizer
 from ...optim.result import StepResult
 from ..step import TrainingStep, as_batch
@@ -36,9 +37,9 @@ class ParallelStep(TrainingStep):
     def __init__(self, model: Layer, loss: Loss, optimizer: Optimizer, *, record: bool = True) -> None:
         super().__init__(model, loss, optimizer, record=record)
         self._communicator: Communicator = optimizer.communicator
-        self._ranks = self._communicator._ranks
+        self._ranks = ranks_of(self._communicator)
         self._ranks.check_agreement("making a session", _facts_of(model, loss))
-        self._ranks.broadcast([array._view for array in model.state_dict().values()])
+        self._ranks.broadcast([unwrap(array) for array in model.state_dict().values()])
         self._count, self._rows = 0, slice(0, 0)
         self._number = Layout.dense(arithmetic(self.dtype), ())
         self._with_buffers = [layer for layer in self._layers if layer.buffers]
@@ -46,7 +47,7 @@ class ParallelStep(TrainingStep):
     def begin(self, seed: int, step: int) -> None:
         facts = {"the session's seed": str(seed), "the session's step": str(step)}
         self._ranks.check_agreement("the start of a run", _facts_of(self._model, self._loss) | facts)
-        self._ranks.broadcast([array._view for array in self._model.state_dict().values()])
+        self._ranks.broadcast([unwrap(array) for array in self._model.state_dict().values()])
         super().begin(seed, step)
         self._count = 0
 
@@ -71,8 +72,7 @@ class ParallelStep(TrainingStep):
             self._count, self._rows = count, self._communicator.share(count, self._model)
         else:
             # Again, because a callback may have shared out a batch of its own.
-            for layer in self._layers:
-                layer._place_rows(self._rows.start, self._rows.stop - self._rows.start)
+            place_rows(self._layers, self._rows)
         rows = self._rows
         samples = rows.stop - rows.start
         own = self._fill_gradients(x[rows], y[rows], rows.start).item() if samples else 0.0
@@ -81,8 +81,7 @@ class ParallelStep(TrainingStep):
             self._ranks.check_agreement("a batch's loss", {"the size of the global batch": str(count)})
         result = self._optimizer.step(samples=samples)
         if self._with_buffers:
-            arrays = (array for layer in self._with_buffers for _, array in layer._arrays())
-            self._ranks.broadcast([array._view for array in arrays if not isinstance(array, Parameter)])
+            self._ranks.broadcast(list(map(unwrap, buffers_of(self._with_buffers))))
         loss = allocate(self.device, self._number)
         with np.errstate(over="ignore"):
             self.device.write(loss.buffer, self._number.dtype.type(reduce(add, shares)).tobytes())

@@ -4,46 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ...kernels.dtypes import FLOAT32, FLOAT64, UINT8, Array
-from ...kernels.layout import Shape
+from ...kernels.dtypes import UINT8, Array
 from ...kernels.math.random import hashed_order, name_key, step_key
+from ..pixels import Pixels, scaled
 
 #: Values that are gathered and scaled at once: enough to spread NumPy's cost per call, few enough to stay in cache.
 _CHUNK = 1 << 17
-
-
-@dataclass(frozen=True)
-class Pixels:
-    """A batch of bytes that the device divides. They are a quarter of the size, and NumPy would take two passes."""
-
-    stored: Array
-    divisor: float
-
-    @property
-    def shape(self) -> Shape:
-        return self.stored.shape
-
-    def __len__(self) -> int:
-        return len(self.stored)
-
-    def __getitem__(self, rows: slice) -> Pixels:
-        return Pixels(self.stored[rows], self.divisor)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(_scaled(self.stored, self.divisor), dtype)
-
-
-def _scaled(stored: Array, divisor: float) -> Array:
-    """A new array, because a session fetches the next batch while the last one is still to be used."""
-    values = stored.astype(FLOAT64 if stored.dtype == FLOAT64 else FLOAT32)
-    if divisor != 1:
-        values /= divisor
-    return values
 
 
 class Examples(NamedTuple):
@@ -54,7 +24,7 @@ class Examples(NamedTuple):
     divisor: float
 
     def inputs(self, rows: Array | slice) -> Array:
-        return _scaled(self.x[rows], self.divisor)
+        return scaled(self.x[rows], self.divisor)
 
 
 def shuffled(rows: Array, seed: int, epoch: int) -> Array:
@@ -94,6 +64,6 @@ class Batches:
         for start in range(done * size, len(order), chunk):
             rows = order[start : start + chunk]
             stored, y = inputs.take(rows, axis=0), labels[rows]
-            x = Pixels(stored, divisor) if stored.dtype == UINT8 else _scaled(stored, divisor)
+            x = Pixels(stored, divisor) if stored.dtype == UINT8 else scaled(stored, divisor)
             for at in range(0, len(rows), size):
                 yield x[at : at + size], y[at : at + size]

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...matrix.matrix import Matrix
 from ...nn import Layer, Loss
+from ...optim.distributed.ranks import ranks_of
 from ..mpi.communicator import Communicator
 from ..session import TrainingSession
 from .batches import Batches, Examples
@@ -56,5 +57,7 @@ def evaluate(model: Layer, loss: Loss, examples: Examples, communicator: Communi
     finally:
         model.train(was_training)
     if communicator is not None:
-        total, correct = np.cumsum(communicator._ranks.rendezvous("scoring", total, correct), axis=0)[-1, :2].tolist()
+        total, correct = np.cumsum(ranks_of(communicator).rendezvous("scoring", total, correct), axis=0)[
+            -1, :2
+        ].tolist()
     return Score(total / count, correct / count)

@@ -11,7 +11,7 @@ from functools import partial
 
 from ....kernels.kernel import ENTRY, Kernel, Launch
 from ...protocol import Buffer, Command, DeviceError, DeviceInfo, addresses_and_handles, compile_error
-from ..host import HostDevice
+from ...runtime.host import HostDevice
 from ..probe import is_exact
 from . import processor
 from .compiler import c_source, first_working

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import groupby
@@ -14,15 +13,13 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import driver, runtime
+from cupy.cuda import runtime
 
 from ....kernels.dtypes import FLOATS, Array, DType
 from ....kernels.kernel import ENTRY, GROUP_SIZE, Kernel, Launch
 from ....kernels.layout import Layout
-from ...interop.strides import layout_of
 from ...protocol import Buffer, Command, Device, DeviceError, DeviceInfo, addresses_and_handles, out_of_memory
-from ...registry import open_device, opened_devices
-from ...runtime.view import View
+from ...runtime.view import layout_of
 from ..probe import is_exact
 from . import advice, nvrtc
 from .streams import StreamGuard, fork
@@ -247,32 +244,6 @@ def _suits_cublas(out: Layout, a: Layout, b: Layout) -> bool:
     is_plain = all(len(x.shape) == 2 and (x.is_dense or x.permuted((1, 0)).is_dense) for x in (a, b))
     is_batch = a.shape[:-2] == b.shape[:-2] and all(len(x.shape) > 2 and x.is_dense for x in (a, b))
     return is_plain or (is_batch and dtype.itemsize >= 4)
-
-
-def adopt_interface(array: Any) -> View:
-    """The memory of an object that offers only `__cuda_array_interface__`."""
-    fork.check()
-    interface = array.__cuda_array_interface__
-    if interface.get("mask") is not None:
-        raise TypeError("got a masked array, whose mask would be ignored; expected a plain one")
-    address, is_read_only = interface["data"]
-    layout = layout_of(np.dtype(interface["typestr"]), interface["shape"], interface.get("strides"), address)
-    with _any_context():
-        index = runtime.pointerGetAttributes(address).device if address else runtime.getDevice()
-    if index < 0:
-        raise ValueError(f"got the address {address:#x}, which no GPU knows; expected one in a GPU's memory")
-    device = open_device("cuda", index)
-    if interface.get("stream") is not None:
-        # The handles of the default streams mean those of the current GPU.
-        with device.guard.context.current():  # type: ignore[attr-defined]
-            runtime.streamSynchronize(interface["stream"])
-    return View(device, Buffer(array, address), layout, not is_read_only)
-
-
-def _any_context() -> AbstractContextManager[None]:
-    """Lends an open GPU's context to a thread that has none, for which CUDA would make one on GPU 0."""
-    gpus = [device for device in opened_devices() if isinstance(device, CudaDevice)]
-    return gpus[0].guard.context.current() if gpus and not driver.ctxGetCurrent() else nullcontext()
 
 
 def _send(address: int, data: bytes, stream: Any) -> None:

@@ -11,7 +11,8 @@ from itertools import chain
 import numpy as np
 
 from ....kernels.dtypes import Array
-from ...io.refusal import Refusal, shown
+from ....matrix.io.names import shown
+from ...io.refusal import Refusal
 from ..classes import AS_ASCII, MISSING
 
 #: Stands between the cells of a row, whatever the file has. A list for each row would take twenty times the memory.

@@ -12,7 +12,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ...io.refusal import Refusal, shown
+from ....matrix.io.names import shown
+from ...io.refusal import Refusal
 from ..samples import Report, unpacked
 from .cells import GAP, is_number, readings
 
@@ -61,7 +62,7 @@ class _Record(NamedTuple):
     line: int
     #: Without the empty cells at its end.
     text: str
-    #: With them.
+    #: The number of cells, with the empty ones at the end.
     width: int
 
 
@@ -129,7 +130,7 @@ def _records(lines: list[str], separator: str) -> Iterator[_Record]:
 
 
 def _usual_width(rows: list[list[str]]) -> int:
-    # Of widths that are as common the later wins, since titles come first.
+    # If two widths are equally common, the later one wins, since title lines come first.
     return Counter(map(len, reversed(rows))).most_common(1)[0][0]
 
 

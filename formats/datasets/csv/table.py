@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ...io.refusal import Refusal, joined, listed, naming, shown
+from ....matrix.io.names import listed, shown
+from ...io.refusal import Refusal, naming
 from ..classes import MISSING, is_whole, name_of
 from ..samples import FEWEST_PIXELS, Report, Samples
 from .cells import GAP, is_number, numbers
@@ -91,7 +92,7 @@ def _find_label(grid: Grid, used: list[int], path: Path, report: Report) -> int:
         among = f"among {listed(grid.names)}" if grid.names else "in a file without a header"
         raise Refusal(f"found no label column {among}; call it 'label', or {_ASK}")
     if len(found) > 1:
-        raise Refusal(f"the labels could be in {joined(map(grid.title, found))}; {_ASK}")
+        raise Refusal(f"the labels could be in {listed(found, grid.title)}; {_ASK}")
     report(f"{path}: taking {grid.title(found[0])} as the labels")
     return found[0]
 
@@ -105,10 +106,10 @@ def _columns(grid: Grid, choice: str | int | None, path: Path, report: Report) -
     used = [k for k in range(grid.width) if k not in unused]
     label = _find_label(grid, used, path, report) if choice is None else _chosen(grid, choice)
     if ignored := [k for k in sorted(unused) if k != label and any(grid.cells(k))]:
-        report(f"{path}: not training on {joined(map(grid.title, ignored))}, which only tells rows apart")
+        report(f"{path}: not training on {listed(ignored, grid.title)}, which only tells rows apart")
     features = [k for k in used if k != label]
     if words := [k for k in features if not is_number(sample[k]) and _holds_words(grid, k)]:
-        report(f"{path}: not training on {joined(map(grid.title, words))}, which holds words and no numbers")
+        report(f"{path}: not training on {listed(words, grid.title)}, which holds words and no numbers")
         features = sorted(set(features).difference(words))
     if not features:
         raise Refusal(f"got labels in {grid.title(label)} and no numbers beside them, expected columns of features")
@@ -150,7 +151,7 @@ def _samples(path: Path, grid: Grid, columns: _Columns) -> Samples:
     is_pixels: bool | None = bool(names) and all(map(_PIXEL.fullmatch, names))
     if not is_pixels and all(map(_NUMBERED.fullmatch, names)) and len(columns.features) >= FEWEST_PIXELS:
         is_pixels = None
-    # Not the grid itself, whose text would then stay in memory.
+    # The function must not refer to the grid, whose text would then stay in memory.
     lines, title = grid.lines, grid.title(columns.label)
     x = x if is_pixels is not False else x.astype(np.float32, copy=False)
     features = () if is_pixels else tuple(names)

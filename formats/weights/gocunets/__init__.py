@@ -13,7 +13,8 @@ import numpy as np
 
 from ....kernels.dtypes import FLOAT32, FLOAT64, INT8, INT32, UINT8, Array, DType
 from ....kernels.layout import Shape
-from ...io.refusal import Refusal, joined, listed, shown
+from ....matrix.io.names import listed, shown
+from ...io.refusal import Refusal
 from .. import layouts, plain
 from ..contents import GOCUNETS, Contents
 from ..source import Source
@@ -136,7 +137,9 @@ def _check_fit(contents: Contents) -> None:
     faults += [f"{shown(name)} ({x.dtype})" for name, x in contents.weights.items() if x.dtype not in _DATATYPES]
     if faults:
         dtypes = ", ".join(map(str, _DATATYPES))
-        raise Refusal(f"gocunets JSON cannot hold {joined(faults)}; it takes a finite {_LOSS}, and weights in {dtypes}")
+        raise Refusal(
+            f"gocunets JSON cannot hold {listed(faults, str)}; it takes a finite {_LOSS}, and weights in {dtypes}"
+        )
 
 
 def _write_tensor(out: Any, tensor: Tensor, dims: Shape) -> None:

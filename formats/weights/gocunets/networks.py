@@ -5,31 +5,27 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from ....matrix.io.stored import Network, layer_traits
 from .. import layouts
 from ..contents import GOCUNETS, Contents
 from ..tensor import Tensor
 from .positions import Layer, inferred_layers, is_statistic
 
 
-def is_network(model: Any) -> bool:
-    return callable(getattr(model, "layers", None)) and hasattr(model, "state_dict")
-
-
-def entries_of(model: Any, weights: Mapping[str, Tensor]) -> list[Layer]:
+def entries_of(model: Network, weights: Mapping[str, Tensor]) -> list[Layer]:
     trained = {name: tensor for name, tensor in weights.items() if not is_statistic(name)}
     by_path = {next(iter(entry.names.values())).rpartition(".")[0]: entry for entry in inferred_layers(trained)}
     is_last, channels = False, 0
-    for path, layer in model.layers().items():
-        if hasattr(layer, "kernel_size"):
-            is_last = getattr(layer, "layout", None) == layouts.NHWC
+    for path, traits in layer_traits(model).items():
+        if traits.is_channels_last is not None:
+            is_last = traits.is_channels_last
         if (entry := by_path.get(path)) is None:
             continue
         # Two vectors alone do not make a batch normalisation.
-        kind = "ACTIVATION" if entry.kind == "BATCH" and not hasattr(layer, "running_mean") else entry.kind
+        kind = "ACTIVATION" if entry.kind == "BATCH" and not traits.has_running_statistics else entry.kind
         by_path[path] = Layer(kind, entry.names, is_last, channels)
         if kind == "CNN":
             shape = weights[entry.names["weight"]].shape
@@ -39,7 +35,7 @@ def entries_of(model: Any, weights: Mapping[str, Tensor]) -> list[Layer]:
 
 def _as_stored(tensor: Tensor, entry: Layer) -> Tensor:
     if len(tensor.shape) == 2:
-        # Its inputs are in that order already. The image's height and width are not known, only their product.
+        # A dense weight's inputs are already in the layout's order. Of height and width only the product is known.
         outputs, inputs = tensor.shape
         channels = entry.channels if entry.channels and inputs % entry.channels == 0 else inputs or 1
         if not entry.is_channels_last:
@@ -49,7 +45,7 @@ def _as_stored(tensor: Tensor, entry: Layer) -> Tensor:
     return tensor.rearranged(layouts.with_four_axes(tensor), np.asarray)
 
 
-def by_position(model: Any, contents: Contents) -> Contents:
+def by_position(model: Network, contents: Contents) -> Contents:
     """The contents as a gocunets file holds them."""
     entries = entries_of(model, contents.weights)
     if any(map(is_statistic, contents.weights)):

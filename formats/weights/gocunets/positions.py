@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...io.refusal import Refusal, listed, shown
+from ....matrix.io.names import listed, shown
+from ...io.refusal import Refusal
 from .. import layouts
 from ..contents import GOCUNETS, Contents
 from ..tensor import Tensor

@@ -11,7 +11,7 @@ typedef struct { int64_t get_item, header, array_type, none, count, room, used, 
 
 #define ALIGNED_AND_WRITEABLE 0x500
 enum { UNFIT = -1, NEW_ADDRESSES = 1, NEW_LAYOUTS = 2 };
-#define NOTE(place, value, kind) { int64_t *word = &out->words[place]; if (*word != (value)) *word = (value), news |= kind; }
+#define NOTE(place, value, kind) { int64_t *word = &out->words[place]; if (*word != (value)) *word = (value), changes |= kind; }
 
 /* Says what has changed since the last call, or UNFIT if an item is neither a plain array nor None, or the words do not
  * fit.
@@ -19,7 +19,7 @@ enum { UNFIT = -1, NEW_ADDRESSES = 1, NEW_LAYOUTS = 2 };
 EXPORT int tercet_guard(void *list, snapshot *out) {
     const int64_t before = out->used;
     int64_t used = out->count;
-    int news = before ? 0 : NEW_ADDRESSES;
+    int changes = before ? 0 : NEW_ADDRESSES;
     out->used = 0;
     for (int64_t i = 0; i < out->count; i++) {
         const char *item = ((get_item_fn)(intptr_t)out->get_item)(list, i);
@@ -42,5 +42,5 @@ EXPORT int tercet_guard(void *list, snapshot *out) {
         }
     }
     out->used = used;
-    return used == before ? news : news | NEW_LAYOUTS;
+    return used == before ? changes : changes | NEW_LAYOUTS;
 }

@@ -1,18 +1,15 @@
-"""Host memory, which the cpu and numpy devices share, and the numpy device."""
+"""Host memory, which the cpu and numpy devices share."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ...kernels.dtypes import Array
 from ...kernels.ir.evaluate import host_array
-from ...kernels.kernel import Kernel, Launch
 from ...kernels.layout import Layout
-from ..protocol import Buffer, Command, Device, DeviceInfo, out_of_memory
+from ..protocol import Buffer, Device, out_of_memory
 
 # Large blocks start on a page. NumPy's start 16 bytes into one, and a stream a little ahead of another modulo 4,096
 # makes x86 processors mistake loads for dependent on stores.
@@ -99,18 +96,3 @@ class HostDevice(Device):
 
     def export(self, buffer: Buffer, layout: Layout) -> Array:
         return host_array(buffer.address, layout, buffer.handle)
-
-
-class NumpyDevice(HostDevice):
-    """Evaluates kernels with NumPy. It needs no compiler, and is several times slower than one."""
-
-    def __init__(self) -> None:
-        description = f"NumPy {np.__version__}, no compiler"
-        self.info = DeviceInfo("numpy", description, memory="host", schedule="cpu", exact=False)
-
-    def compile(self, kernel: Kernel) -> Any:
-        return kernel
-
-    def bind(self, program: Any, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:
-        held = tuple(buffers)
-        return lambda: program.evaluate(launch, [buffer.address for buffer in held], scalars)

@@ -1,0 +1,80 @@
+"""What files need to know of optimizers and layers, and those of files. None of the three imports another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ...devices.runtime.view import View
+from ...kernels.dtypes import Array, DType
+from ...kernels.layout import Shape
+
+
+class StoredArray:
+    """An array in a state dict that is still in its file, so that loading needs no second copy of it."""
+
+    #: Gives its values in index order, a flat piece at a time.
+    pieces: Callable[[], Iterator[Array]]
+
+    def copy_into(self, view: View) -> None:
+        """Fill a view of the same dtype and shape."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class ShardedArray:
+    """An array in a state dict that lies on several ranks, as the one that writes the file sees it."""
+
+    dtype: DType
+    shape: Shape
+    #: Gives the values from one flat index up to another.
+    read: Callable[[int, int], Array]
+
+
+class Checkpointed:
+    """The base of Optimizer, whose ranks have to save and load together."""
+
+    def _saving(self) -> AbstractContextManager[bool]:
+        raise NotImplementedError
+
+    def _loading(self) -> AbstractContextManager[None]:
+        raise NotImplementedError
+
+
+def saving(optimizer: object) -> AbstractContextManager[bool]:
+    """Around writing its state. Of several ranks only one is given True, and the others help it where they must."""
+    return optimizer._saving() if isinstance(optimizer, Checkpointed) else nullcontext(True)
+
+
+def loading(optimizer: object) -> AbstractContextManager[None]:
+    return optimizer._loading() if isinstance(optimizer, Checkpointed) else nullcontext()
+
+
+class Traits(NamedTuple):
+    """What a layer says of itself, so that no other code has to know its class."""
+
+    #: "same" if its output has its input's shape, "flat" if it only joins axes, and None if nothing is known.
+    output_shape: Literal["same", "flat"] | None = None
+    #: The lengths of the last axis of its input and of its output, if it works on that axis alone.
+    features: tuple[int, int] | None = None
+    #: Whether a sample has exactly three axes.
+    takes_images: bool = False
+    #: Where its windows expect the channels, or None if it has no windows.
+    is_channels_last: bool | None = None
+    has_running_statistics: bool = False
+    #: The fewest samples that it can be trained on at once.
+    least_samples: int = 1
+
+
+class Network:
+    """The base of Layer."""
+
+    def _traits_by_name(self) -> dict[str, Traits]:
+        raise NotImplementedError
+
+
+def layer_traits(model: Network) -> dict[str, Traits]:
+    """Those of the model, named "", and of each layer in it."""
+    return model._traits_by_name()
