@@ -73,7 +73,7 @@ _pool = _Pool()
 class HostDevice(Device):
     def allocate(self, nbytes: int) -> Buffer:
         if nbytes <= _SMALL_BYTES:
-            memory = _SMALL_TYPES[(nbytes - 1 | 31).bit_length()]()
+            memory = _SMALL_TYPES[(nbytes - 1 | 15).bit_length()]()
             return _new(Buffer, (memory, ctypes.addressof(memory)))
         for _ in range(2):
             try:

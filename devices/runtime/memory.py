@@ -53,8 +53,9 @@ def copy(target: View, source: View) -> None:
 
 
 def dense_copy(source: View, dtype: np.dtype[Any] | None = None) -> View:
-    target = allocate(source.device, Layout.dense(source.layout.dtype if dtype is None else dtype, source.layout.shape))
-    copy(target, source)
+    own = source.layout.dtype
+    target = allocate(source.device, Layout.dense(own if dtype is None else dtype, source.layout.shape))
+    launch(basic.copy(target.layout.dtype, own), (target, source))
     return target
 
 

@@ -10,6 +10,7 @@ import tercet
 from tercet import Matrix, optim
 from tercet.optim import SGD, Adam, LossScaler, schedules
 from tercet.optim.distributed import parallel, shards
+from tercet.train.mpi import collectives
 from tests.arrays import assert_close, assert_same_bits, normal, window
 from tests.mpi.tensors import SHAPES, Twins, coarse, fine, got, mean, narrowed, on_device, put, samples_of
 from tests.optim.formulas import FORMULAS, follow, sgd
