@@ -21,7 +21,7 @@ from ..kernels.skeletons.map import Map
 from ..kernels.skeletons.reduce import Reduction
 from .matrix import wrap
 from .ops import reductions
-from .ops.elementwise import Definition, Operation
+from .ops.elementwise import Operation, TracedOperation
 from .ops.operands import Kind, as_scalar, broadcast_shapes, gather_operands, result_device
 
 _REDUCTIONS = ("sum", "mean", "min", "max")
@@ -74,7 +74,7 @@ class _Traced(Operation):
             raise TraceError(f"{self.name} uses a traced value kept from another call; pass it as an argument")
         return [(value, _stored_dtype(value, real)) for value in values], scalars
 
-    def define(self, kinds: Sequence[Kind], outs: Sequence[DType] | None) -> Definition:
+    def define(self, kinds: Sequence[Kind], outs: Sequence[DType] | None) -> TracedOperation:
         trace = Trace()
         results, scalars = self.trace(trace, kinds)
         if outs is not None and len(outs) != len(results):
@@ -82,10 +82,10 @@ class _Traced(Operation):
         for position, (value, dtype) in enumerate(results):
             stored = dtype if outs is None else outs[position]
             trace.stream(stored).store(value if stored == dtype or value.is_float else convert(value, dtype))
-        return Definition(Map(trace), scalars, [dtype for _, dtype in results])
+        return TracedOperation(Map(trace), scalars, [dtype for _, dtype in results])
 
 
-def _drop_plans(maps: Mapping[Any, Definition], reducing: Mapping[Any, tuple[Reduction, Any]]) -> None:
+def _drop_plans(maps: Mapping[Any, TracedOperation], reducing: Mapping[Any, tuple[Reduction, Any]]) -> None:
     """A definition and its kernels refer to each other, so its commands would hold memory until a collection."""
     passes = [
         each for reduction, _ in reducing.values() for each in (reduction.first, reduction.second, reduction.only)

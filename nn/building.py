@@ -57,7 +57,7 @@ def build_layer(data: Any, device: Device, check_weight: Callable[[str, Any, lis
         kind, options = _split(data, Layer, place)
         if kind is not Sequential:
             if (shape := kind._weight_shape(options)) is not None:
-                check_weight(f"{path}weight", options.get("dtype", "float32"), shape)
+                check_weight(f"{path}weight", options.get("dtype", "float32"), list(shape))
                 options["device"] = device
             return _make(kind, options, place)
         pairs = options.get("layers")

@@ -1,4 +1,7 @@
-"""The built-in optimizers, with PyTorch's option names and defaults. Each is written as a user's own would be."""
+"""The built-in optimizers, with PyTorch's option names and defaults.
+
+Each has the hooks of a user's own. `@same_switches` is optional, and only saves a check at each step.
+"""
 
 from __future__ import annotations
 

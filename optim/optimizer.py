@@ -33,6 +33,7 @@ Kind = TypeVar("Kind", bound="type[Optimizer]")
 
 
 def built_in(kind: Kind) -> Kind:
+    """Marks one of Tercet's own optimizers: archives can hold it, and it refuses a misspelt option."""
     BUILT_IN[kind.__name__] = kind
     return kind
 

@@ -110,7 +110,7 @@ class ArrayGuard:
     def check(self, arrays: list[Any]) -> Snapshot:
         """An array that cannot be described gives layouts that equal no others."""
         for snapshot in self._remembered:
-            if arrays[0] is self._matrices[0]() and all(map(is_, arrays, [reference() for reference in self._matrices])):
+            if arrays[0] is self._matrices[0]() and all(map(is_, arrays, [get() for get in self._matrices])):
                 return snapshot
         if self._native and (type(arrays[0]) is np.ndarray or arrays[0] is None):
             if self._words is None:

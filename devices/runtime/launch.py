@@ -11,7 +11,7 @@ from typing import Any
 
 from ...kernels.kernel import Kernel
 from ...kernels.layout import Layout
-from ...kernels.skeletons.base import Part, Skeleton
+from ...kernels.skeletons.base import Definition, PlannedLaunch
 from ...kernels.skeletons.map import Map, Operands
 from ..protocol import Buffer, Command, Device
 from .recording import current as _recording
@@ -36,13 +36,13 @@ def program(device: Device, kernel: Kernel) -> Any:
 class LaunchPlan:
     """A compiled kernel and its launch, for arrays of certain layouts wherever they lie on one device.
 
-    Loops tend to use the same addresses again, so it keeps its last few commands. Those hold no handles, so that memory
+    Loops tend to use the same addresses again, so it keeps up to 16 commands. Those hold no handles, so that memory
     can still be freed; as ever, the device frees it only after queued work. Nor does a plan hold its device.
     """
 
     __slots__ = ("_launch", "_program", "commands", "kernel")
 
-    def __init__(self, device: Device, part: Part) -> None:
+    def __init__(self, device: Device, part: PlannedLaunch) -> None:
         self.kernel, self._launch = part.kernel, part.launch
         self._program = program(device, part.kernel)
         #: The key of each is the arrays' addresses, followed by the packed scalars.
@@ -79,7 +79,7 @@ class LaunchPlan:
 
 
 def prepare(
-    definition: Skeleton, device: Device, layouts: tuple[Layout, ...], settings: tuple[int, ...] = ()
+    definition: Definition, device: Device, layouts: tuple[Layout, ...], settings: tuple[int, ...] = ()
 ) -> LaunchPlan | None:
     """The plan for arrays of these layouts, or None if there is nothing to compute."""
     try:
@@ -95,7 +95,7 @@ def prepare(
 
 
 def launch(
-    definition: Skeleton, views: Sequence[View], scalars: Sequence[Any] = (), settings: tuple[int, ...] = ()
+    definition: Definition, views: Sequence[View], scalars: Sequence[Any] = (), settings: tuple[int, ...] = ()
 ) -> None:
     """Run a kernel on views of one device, in the order of its slots, or add it to the recording under way.
 

@@ -79,11 +79,11 @@ class Printer:
         suffix = self.dialect.float32_suffix if node.dtype == FLOAT32 else ""
         return SPELLINGS[node.op].format(*args, type=kind, suffix=suffix)
 
-    def fill(self, files: Sequence[str], defines: Mapping[str, object], slots: Mapping[str, Sequence[str]]) -> str:
-        """The whole source: macros, the dialect's header, and the skeleton's files with each `$slot` line replaced."""
+    def fill(self, files: Sequence[str], defines: Mapping[str, object], holes: Mapping[str, Sequence[str]]) -> str:
+        """The whole source: macros, the dialect's header, and the skeleton's files with each `$hole` line replaced."""
 
         def indented(found: re.Match[str]) -> str:
-            return "".join(f"{found[1]}{line}\n" for line in slots[found[2]])
+            return "".join(f"{found[1]}{line}\n" for line in holes[found[2]])
 
         macros = "".join(
             f"#define {name} {int(value) if isinstance(value, bool) else value}\n" for name, value in defines.items()

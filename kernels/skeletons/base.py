@@ -12,7 +12,7 @@ from ..kernel import Kernel, Launch, Schedule
 from ..layout import Layout
 
 
-class Part(NamedTuple):
+class PlannedLaunch(NamedTuple):
     """The jobs that one kernel serves, as positions in the list that was planned."""
 
     kernel: Kernel
@@ -20,7 +20,7 @@ class Part(NamedTuple):
     members: list[int]
 
 
-class Skeleton(ABC):
+class Definition(ABC):
     """A kernel's definition: a finished trace, which takes one array for each of its slots."""
 
     def __init__(self, trace: Trace) -> None:
@@ -41,5 +41,7 @@ class Skeleton(ABC):
     def _new_kernel(self, strided: tuple[bool, ...], variant: bool) -> Kernel: ...
 
     @abstractmethod
-    def plan_one(self, layouts: Sequence[Layout], settings: tuple[int, ...], schedule: Schedule) -> Part | None:
+    def plan_one(
+        self, layouts: Sequence[Layout], settings: tuple[int, ...], schedule: Schedule
+    ) -> PlannedLaunch | None:
         """The launch for arrays with these layouts, one for each slot, or None if there is nothing to compute."""

@@ -20,7 +20,7 @@ from ..ir.graph import Value, cast, ordered
 from ..ir.trace import Stream, Trace
 from ..kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
 from ..layout import Layout
-from .base import Part, Skeleton
+from .base import Definition, PlannedLaunch
 from .map import PER_JOB, Leaves, access, frequencies
 
 _JOB_WORDS = 11
@@ -58,7 +58,7 @@ def split_depth(results: int, depth: int) -> tuple[int, int]:
     return -(-depth // part_depth), part_depth
 
 
-class Contract(Skeleton):
+class Contract(Definition):
     """Arrays: A, B, and the streams that `epilogue(trace, sum)` declares, of shape (matrices, rows, columns).
 
     The settings of a launch are how many of A's axes are rows, how many are k, and the depth of each part of k. With
@@ -79,7 +79,7 @@ class Contract(Skeleton):
     def _new_kernel(self, strided: tuple[bool, ...], variant: bool) -> Kernel:
         return _ContractKernel(self, strided, variant)
 
-    def plan_one(self, layouts: Sequence[Layout], settings: tuple[int, ...], schedule: Schedule) -> Part:
+    def plan_one(self, layouts: Sequence[Layout], settings: tuple[int, ...], schedule: Schedule) -> PlannedLaunch:
         row_axes, k_axes, part_depth = settings
         a, b = Factor.of(layouts[0], row_axes, k_axes), Factor.of(layouts[1], k_axes)
         streams = [Factor.of(layout) for layout in layouts[2:]]
@@ -99,7 +99,7 @@ class Contract(Skeleton):
         walked = tuple(part for factor in (a, b, *streams) for part in factor)
         job = Job(groups, (*words, *quads, *walk_words(walked, _JOB_WORDS)), walked)
         launch = Launch([job], len(self.trace.slots), matrices * rows * columns * (part_depth + 8) // 12, part_depth)
-        return Part(self.kernel(tuple(not s.inner.is_dense for s in streams), is_heavy), launch, [0])
+        return PlannedLaunch(self.kernel(tuple(not s.inner.is_dense for s in streams), is_heavy), launch, [0])
 
     def _cpu_tile(self, matrices: int, rows: int, depth: int, columns: int) -> tuple[int, int]:
         """As large as the caches allow, then cut until there are tasks enough to share."""
@@ -136,11 +136,11 @@ class _ContractKernel(Kernel):
         contract, printer = self._contract, Printer(dialect)
         frequency, used = frequencies(self._nodes), set(self._nodes)
         streams = list(zip(contract.streams, self._strided))
-        slots = {
+        holes = {
             f"widen_{name}": [*printer.declare(ordered([value])), f"return {printer.name(value)};"]
             for name, value in zip("ab", contract.widened)
         }
-        slots |= {
+        holes |= {
             "per_job": [f"ENTER_STREAM({stored_type(s.dtype)}, {s.index})" for s in contract.streams]
             + printer.declare(node for node in self._nodes if frequency[node] == PER_JOB),
             "per_row": [f"ENTER_ROW({stored_type(s.dtype)}, {s.index})" for s in contract.streams],
@@ -168,7 +168,7 @@ class _ContractKernel(Kernel):
             "FMA(a, b, c)": printer.fma(contract.compute) if is_float else "((a) * (b) + (c))",
         }
         files = ("contract.h", "vector.h", "contract_cpu.c") if schedule == "cpu" else ("contract.h", "contract_gpu.c")
-        return printer.fill(files, defines, slots)
+        return printer.fill(files, defines, holes)
 
     def evaluate(self, launch: Launch, addresses: Sequence[int], scalars: bytes) -> None:
         contract, (job,) = self._contract, launch.jobs

@@ -17,7 +17,7 @@ from ..ir.graph import Value, ordered
 from ..ir.trace import BLOCK, Slot, Stream, Table, Trace
 from ..kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
 from ..layout import Layout
-from .base import Part, Skeleton
+from .base import Definition, PlannedLaunch
 
 #: Elements that one group handles.
 CHUNK = 4096
@@ -62,7 +62,7 @@ def access(verb: str, stream: Stream, strided: bool, widened: bool = False) -> s
     return f"{verb}_{form}({stored_type(stream.dtype)}, {stream.index})"
 
 
-class Map(Skeleton):
+class Map(Definition):
     """Its streams all have one shape. The settings of a launch are those that the trace declares."""
 
     def __init__(self, trace: Trace) -> None:
@@ -70,7 +70,7 @@ class Map(Skeleton):
         self.nodes = ordered([*(value for _, value in self.outputs), *([] if trace.skip is None else [trace.skip])])
         #: Whether results depend on the logical index, so that elements must be visited in C order.
         self.is_positional = bool(trace.peaks) or any(node is trace.start for node in self.nodes)
-        self._leader = next(n for n, stream in enumerate(self.streams) if stream.stored is not None)
+        self._first_output = next(n for n, stream in enumerate(self.streams) if stream.stored is not None)
 
     @cached_property
     def evaluator(self) -> Evaluator:
@@ -79,27 +79,31 @@ class Map(Skeleton):
     def _new_kernel(self, strided: tuple[bool, ...], variant: bool) -> Kernel:
         return _MapKernel(self, strided)
 
-    def plan_one(self, layouts: Sequence[Layout], settings: tuple[int, ...], schedule: Schedule) -> Part | None:
+    def plan_one(
+        self, layouts: Sequence[Layout], settings: tuple[int, ...], schedule: Schedule
+    ) -> PlannedLaunch | None:
         return next(iter(self.plan([Operands([layouts[stream.index] for stream in self.streams], settings)])), None)
 
-    def plan(self, tensors: Sequence[Operands]) -> list[Part]:
+    def plan(self, tensors: Sequence[Operands]) -> list[PlannedLaunch]:
         """The launches that cover the tensors; empty ones take no part."""
         patterns: dict[tuple[bool, ...], tuple[list[Job], list[int]]] = {}
         for position, (layouts, settings) in enumerate(tensors):
             size = layouts[0].size
             if size == 0:
                 continue
-            if not self.is_positional and not layouts[self._leader].is_dense:
-                order = layouts[self._leader].memory_order
+            if not self.is_positional and not layouts[self._first_output].is_dense:
+                order = layouts[self._first_output].memory_order
                 layouts = [layout.permuted(order) for layout in layouts]
             strided = tuple([not layout.is_dense for layout in layouts])
             walks = walk_words([layout for layout, flag in zip(layouts, strided) if flag], 2 + len(settings))
             jobs, members = patterns.setdefault(strided, ([], []))
             jobs.append(Job(-(-size // CHUNK), (size, *settings, *walks), tuple(layouts)))
             members.append(position)
-        weight = 1 + len(self.nodes) // 32
+        cost = 1 + len(self.nodes) // 32
         return [
-            Part(self.kernel(strided), Launch(jobs, len(self.trace.slots), weight * sum(j.words[0] for j in jobs)), at)
+            PlannedLaunch(
+                self.kernel(strided), Launch(jobs, len(self.trace.slots), cost * sum(j.words[0] for j in jobs)), at
+            )
             for strided, (jobs, at) in patterns.items()
         ]
 
@@ -138,7 +142,7 @@ class _MapKernel(Kernel):
         used = set(nodes)
         peaks = [(peak.detail, peak.args[0]) for peak in trace.peaks]
         if_live = "if (lane < count) " if schedule == "gpu" else ""
-        slots = {
+        holes = {
             "arrays": declare_arrays(trace.slots, self._strided),
             "per_job": declare(PER_JOB, False)
             + ([] if trace.skip is None else [f"if ({printer.name(trace.skip)}) return;"]),
@@ -168,7 +172,7 @@ class _MapKernel(Kernel):
         }
         has_vectors = dialect == "c" and is_long and simd.suits(varying, self._map.streams)
         loops = self._vector_loops(printer, varying, late, carried) if has_vectors else ([], [])
-        slots["vector_body"], slots["vector_late_body"] = loops
+        holes["vector_body"], holes["vector_late_body"] = loops
         unstaged_lanes = BLOCK if any(self._strided) or self._map.is_positional else CHUNK
         defines = {
             "FLOAT64": self.needs_float64,
@@ -185,10 +189,10 @@ class _MapKernel(Kernel):
             "GATHERS": any(node.op == "gather" and frequency[node] == PER_ELEMENT for node in nodes),
         }
         if not has_vectors:
-            return printer.fill([f"map_{schedule}.c"], defines, slots)
+            return printer.fill([f"map_{schedule}.c"], defines, holes)
         in_pairs = not peaks and all(stream.dtype.itemsize == 2 for stream, _ in streams)
         defines |= {"UNSTAGED_LANES": unstaged_lanes, "IN_PAIRS": in_pairs}
-        return printer.fill(["avx2.h", "map_cpu.c"], defines, slots)
+        return printer.fill(["avx2.h", "map_cpu.c"], defines, holes)
 
     def _vector_loops(
         self, printer: Printer, varying: Sequence[Value], late: set[Value], carried: Sequence[Value]

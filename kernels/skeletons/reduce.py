@@ -20,7 +20,7 @@ from ..ir.graph import Value, ordered
 from ..ir.trace import Trace
 from ..kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
 from ..layout import Layout
-from .base import Part, Skeleton
+from .base import Definition, PlannedLaunch
 from .map import PER_JOB, Leaves, access, declare_arrays, frequencies
 
 Totals: TypeAlias = Sequence[Value]
@@ -65,7 +65,7 @@ def count_chunks(length: int) -> int:
     return max(1, -(-length // CHUNK))
 
 
-class Reduce(Skeleton):
+class Reduce(Definition):
     """One pass. `finish` stores its results in tables of the trace, which get one entry for each row and chunk.
 
     The settings of a launch are the axes to reduce. Its kernels' variant is the one whose lanes run across rows.
@@ -88,12 +88,14 @@ class Reduce(Skeleton):
     def _new_kernel(self, strided: tuple[bool, ...], variant: bool) -> Kernel:
         return _ReduceKernel(self, strided, variant)
 
-    def plan_one(self, layouts: Sequence[Layout], settings: tuple[int, ...], schedule: Schedule) -> Part | None:
+    def plan_one(
+        self, layouts: Sequence[Layout], settings: tuple[int, ...], schedule: Schedule
+    ) -> PlannedLaunch | None:
         inputs = [layouts[stream.index] for stream in self.streams]
         order = (*(axis for axis in range(len(inputs[0].shape)) if axis not in settings), *sorted(settings))
         return next(iter(self.plan([Rows([x.permuted(order) for x in inputs], len(settings))], schedule)), None)
 
-    def plan(self, tensors: Sequence[Rows], schedule: Schedule) -> list[Part]:
+    def plan(self, tensors: Sequence[Rows], schedule: Schedule) -> list[PlannedLaunch]:
         patterns: dict[tuple[tuple[bool, ...], bool], tuple[list[Job], list[int]]] = {}
         for position, (layouts, axes) in enumerate(tensors):
             rows, length = split_axes(layouts[0], axes)
@@ -120,7 +122,9 @@ class Reduce(Skeleton):
             jobs.append(Job(-(-tasks // per_group), (rows, length, chunk, chunks, per_group, *walks), tuple(layouts)))
             members.append(position)
         return [
-            Part(self.kernel(*key), Launch(jobs, len(self.trace.slots), sum(j.layouts[0].size for j in jobs) // 2), at)
+            PlannedLaunch(
+                self.kernel(*key), Launch(jobs, len(self.trace.slots), sum(j.layouts[0].size for j in jobs) // 2), at
+            )
             for key, (jobs, at) in patterns.items()
         ]
 
@@ -143,7 +147,7 @@ class _ReduceKernel(Kernel):
         def totals(values: Totals) -> str:
             return "{" + ", ".join(map(printer.name, values)) + "}"
 
-        slots = {
+        holes = {
             "fields": [f"#define FIELDS(X, a, b) {' '.join(f'X({kind}, {n}, a, b)' for kind, n in fields)}"],
             "identity": [f"const totals result = {totals(reduce.identity)};"],
             "combine": [
@@ -169,7 +173,7 @@ class _ReduceKernel(Kernel):
             "LANES": cpu_lanes if schedule == "cpu" else 4,
             "ACROSS": self._across,
         }
-        return printer.fill(("reduce.h", f"reduce_{schedule}.c"), defines, slots)
+        return printer.fill(("reduce.h", f"reduce_{schedule}.c"), defines, holes)
 
     def evaluate(self, launch: Launch, addresses: Sequence[int], scalars: bytes) -> None:
         reduce = self._reduce

@@ -1,4 +1,4 @@
-"""What files need to know of optimizers and layers, and those of files. None of the three imports another."""
+"""The interfaces through which formats/, optim/ and nn/ meet, since none of them imports another."""
 
 from __future__ import annotations
 

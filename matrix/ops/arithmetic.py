@@ -15,7 +15,7 @@ from ...kernels.ir.graph import Value
 from ...kernels.ir.trace import Trace
 from ...kernels.math import functions
 from ...kernels.skeletons.map import Map
-from .elementwise import Definition, Operation
+from .elementwise import Operation, TracedOperation
 from .operands import Kind, common_dtype
 
 #: Gives the dtype in which operands meet, and that of the result.
@@ -26,27 +26,27 @@ def _same(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
     return (common_dtype(kinds),) * 2
 
 
-def _signed(name: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
+def _no_bool(name: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
     if common_dtype(kinds) == BOOL:
         raise TypeError(f"{name}: got only bool operands, expected numbers; use ^ or ~, or convert with astype")
     return _same(name, kinds)
 
 
-def _counting(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
+def _bool_as_int8(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
     return (promote(common_dtype(kinds), INT8) if common_dtype(kinds) == BOOL else common_dtype(kinds),) * 2
 
 
-def _whole(name: str, kinds: Sequence[Kind], typing: Typing = _same) -> tuple[DType, DType]:
+def _integers_only(name: str, kinds: Sequence[Kind], typing: Typing = _same) -> tuple[DType, DType]:
     if common_dtype(kinds) in FLOATS:
         raise TypeError(f"{name}: got {common_dtype(kinds)} operands, expected integers or bool")
     return typing(name, kinds)
 
 
-def _ratio(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
+def _float_or_float64(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
     return (common_dtype(kinds) if common_dtype(kinds) in FLOATS else FLOAT64,) * 2
 
 
-def _floating(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
+def _smallest_float(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
     return (common_dtype(kinds) if common_dtype(kinds) in FLOATS else promote(common_dtype(kinds), FLOAT16),) * 2
 
 
@@ -64,7 +64,7 @@ class Builtin(Operation):
         self._typing = typing
         self._conditions = conditions
 
-    def define(self, kinds: Sequence[Kind], outs: Sequence[DType] | None) -> Definition:
+    def define(self, kinds: Sequence[Kind], outs: Sequence[DType] | None) -> TracedOperation:
         common, result = self._typing(self.name, kinds[self._conditions :])
         trace, values, scalars = Trace(), [], []
         for position, kind in enumerate(kinds):
@@ -78,36 +78,36 @@ class Builtin(Operation):
         value = self.function(*values)
         stored = result if outs is None else outs[0]
         trace.stream(stored).store(value if stored == result else convert(value, result))
-        return Definition(Map(trace), scalars, [result])
+        return TracedOperation(Map(trace), scalars, [result])
 
 
 ADD = Builtin("add", operator.add)
-SUBTRACT = Builtin("subtract", operator.sub, _signed)
+SUBTRACT = Builtin("subtract", operator.sub, _no_bool)
 MULTIPLY = Builtin("multiply", operator.mul)
-DIVIDE = Builtin("divide", operator.truediv, _ratio)
-FLOOR_DIVIDE = Builtin("floor_divide", operator.floordiv, partial(_whole, typing=_counting))
-REMAINDER = Builtin("remainder", operator.mod, partial(_whole, typing=_counting))
-NEGATIVE = Builtin("negative", operator.neg, _signed)
+DIVIDE = Builtin("divide", operator.truediv, _float_or_float64)
+FLOOR_DIVIDE = Builtin("floor_divide", operator.floordiv, partial(_integers_only, typing=_bool_as_int8))
+REMAINDER = Builtin("remainder", operator.mod, partial(_integers_only, typing=_bool_as_int8))
+NEGATIVE = Builtin("negative", operator.neg, _no_bool)
 POSITIVE = Builtin("positive", operator.pos)
 ABSOLUTE = Builtin("absolute", abs)
 MINIMUM = Builtin("minimum", functions.minimum)
 MAXIMUM = Builtin("maximum", functions.maximum)
 CLIP = Builtin("clip", lambda x, low, high: functions.minimum(functions.maximum(x, low), high))
 WHERE = Builtin("where", graph.where, conditions=1)
-SQRT = Builtin("sqrt", graph.sqrt, _floating)
-EXP = Builtin("exp", functions.exp, _floating)
-LOG = Builtin("log", functions.log, _floating)
-TANH = Builtin("tanh", functions.tanh, _floating)
+SQRT = Builtin("sqrt", graph.sqrt, _smallest_float)
+EXP = Builtin("exp", functions.exp, _smallest_float)
+LOG = Builtin("log", functions.log, _smallest_float)
+TANH = Builtin("tanh", functions.tanh, _smallest_float)
 LESS = Builtin("less", operator.lt, _comparing)
 LESS_EQUAL = Builtin("less_equal", operator.le, _comparing)
 GREATER = Builtin("greater", operator.gt, _comparing)
 GREATER_EQUAL = Builtin("greater_equal", operator.ge, _comparing)
 EQUAL = Builtin("equal", operator.eq, _comparing)
 NOT_EQUAL = Builtin("not_equal", operator.ne, _comparing)
-AND = Builtin("bitwise_and", operator.and_, _whole)
-OR = Builtin("bitwise_or", operator.or_, _whole)
-XOR = Builtin("bitwise_xor", operator.xor, _whole)
-INVERT = Builtin("invert", operator.invert, _whole)
+AND = Builtin("bitwise_and", operator.and_, _integers_only)
+OR = Builtin("bitwise_or", operator.or_, _integers_only)
+XOR = Builtin("bitwise_xor", operator.xor, _integers_only)
+INVERT = Builtin("invert", operator.invert, _integers_only)
 
 
 def _fixed_power(exponent: float, base: Value, _: Value) -> Value:
@@ -117,7 +117,7 @@ def _fixed_power(exponent: float, base: Value, _: Value) -> Value:
 class _Power(Builtin):
     """Common exponents get kernels of their own, at a fiftieth of the general one's work."""
 
-    _fixed = {e: Builtin("power", partial(_fixed_power, e), _counting) for e in functions.SHORTCUT_EXPONENTS}  # noqa: RUF012
+    _fixed = {e: Builtin("power", partial(_fixed_power, e), _bool_as_int8) for e in functions.SHORTCUT_EXPONENTS}  # noqa: RUF012
 
     def __call__(self, operands: Sequence[Any], outs: Sequence[View] | None = None) -> Sequence[View]:
         base, exponent = operands
@@ -129,7 +129,7 @@ class _Power(Builtin):
         return super().__call__(operands, outs)
 
 
-POWER = _Power("power", functions.power, _counting)
+POWER = _Power("power", functions.power, _bool_as_int8)
 
 #: The operations that stand in for NumPy's ufuncs of the same names.
 UFUNCS = {operation.name: operation for operation in list(globals().values()) if isinstance(operation, Builtin)}

@@ -20,7 +20,7 @@ _REMEMBERED = 4096
 _new = tuple.__new__
 
 
-class Definition(NamedTuple):
+class TracedOperation(NamedTuple):
     """An operation traced for certain kinds of operands. Its arrays are the inputs and then the outputs."""
 
     map: Map
@@ -33,7 +33,7 @@ class Dispatch(NamedTuple):
     """What a call does for operands of certain layouts. It is worked out once and cached."""
 
     device: Device
-    definition: Definition
+    definition: TracedOperation
     plan: LaunchPlan | None
     #: The layout and the size in bytes of each output.
     outputs: Sequence[tuple[Layout, int]]
@@ -44,11 +44,11 @@ class Dispatch(NamedTuple):
 class Operation(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
-        self._definitions: dict[Any, Definition] = {}
+        self._definitions: dict[Any, TracedOperation] = {}
         self._dispatches: dict[Any, Dispatch] = {}
 
     @abstractmethod
-    def define(self, kinds: Sequence[Kind], outs: Sequence[DType] | None) -> Definition:
+    def define(self, kinds: Sequence[Kind], outs: Sequence[DType] | None) -> TracedOperation:
         """Trace the operation; with `outs` its results are stored in those dtypes."""
 
     def dispatch(self, operands: Sequence[Any], outs: Sequence[View] | None) -> Dispatch:

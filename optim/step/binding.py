@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ...devices.protocol import Buffer, Command, Device, Pointers
 from ...devices.runtime.launch import LaunchPlan
-from ...kernels.skeletons.base import Part
+from ...kernels.skeletons.base import PlannedLaunch
 
 #: Holds the place of a gradient.
 NO_BUFFER = Buffer(None, 0)
@@ -15,7 +15,12 @@ NO_BUFFER = Buffer(None, 0)
 
 class GradientLaunch:
     def __init__(
-        self, device: Device, part: Part, positions: Sequence[int], buffers: Sequence[Sequence[Buffer]], slot: int
+        self,
+        device: Device,
+        part: PlannedLaunch,
+        positions: Sequence[int],
+        buffers: Sequence[Sequence[Buffer]],
+        slot: int,
     ) -> None:
         """`positions` and `buffers` have an entry for each tensor that was planned; `slot` is the gradient's."""
         self._device = device

@@ -100,5 +100,5 @@ INLINE i32x8 load_high(const void *at) {
 #define LANES UNSTAGED_LANES
 #define BODY_SIMD SCALAR
 /* GCC has no pragma against vectorizing, which would only lengthen the build. */
-#define PLAIN __asm__ volatile("");
+#define NO_AUTO_VECTORS __asm__ volatile("");
 #endif

@@ -3,10 +3,10 @@
  */
 
 #if !HAS_VECTORS
-#define PLAIN
+#define NO_AUTO_VECTORS
 #endif
 
-/* The arithmetic leaves too few loads in flight. Before GCC 12 this pragma reset other flags. */
+/* Prefetch, because the processor alone starts too few loads at a time. Before GCC 12 this pragma reset other flags. */
 #if LANES == CHUNK && !HAS_VECTORS && __GNUC__ >= 12 && !defined(__clang__)
 #pragma GCC optimize("prefetch-loop-arrays")
 #endif
@@ -28,7 +28,7 @@ KERNEL {
 #endif
         BODY_SIMD for (int lane = whole; lane < count; lane++) {
             $body
-            PLAIN
+            NO_AUTO_VECTORS
         }
 #if PEAKS
         $per_block
@@ -40,7 +40,7 @@ KERNEL {
 #endif
         BODY_SIMD for (int lane = whole; lane < count; lane++) {
             $late_body
-            PLAIN
+            NO_AUTO_VECTORS
         }
 #endif
         $close
