@@ -48,6 +48,20 @@ class WithoutGemm(Device):
     def export(self, buffer: Buffer, layout: Layout) -> Any:
         return self._device.export(buffer, layout)
 
+    def adam_kernel(self, dtype: object) -> Any:
+        return self._device.adam_kernel(dtype)
+
+    def __str__(self) -> str:
+        return str(self._device)
+
+    def __repr__(self) -> str:
+        return repr(self._device)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that `isinstance` takes it for the device's own class."""
+        return type(self._device)
+
     def __getattr__(self, name: str) -> Any:
         """A back end's own attributes, such as a GPU's index."""
         return getattr(object.__getattribute__(self, "_device"), name)

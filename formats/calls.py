@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import IO, Any, Literal, TypeAlias
 
 from ..kernels.dtypes import Array
-from ..matrix.io.stored import Network, saving
+from ..matrix.io.stored import is_network, saving
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
@@ -46,7 +46,7 @@ def save(
         sections = {} if optimizer is None else {OPTIMIZER: models.state_of(optimizer)}
         weights = {name: of_view(view) for name, view in views.items()}
         contents = Contents(weights, plain.simplified(metadata or {}, ("metadata",)), sections)
-        if isinstance(model, Network) and (format or files.format_by_suffix(file)) == GOCUNETS:
+        if is_network(model) and (format or files.format_by_suffix(file)) == GOCUNETS:
             with naming(label_of(file, "write")):
                 contents = networks.by_position(model, contents)
         files.write(file, contents, format)

@@ -14,7 +14,7 @@ from ..devices.runtime.signals import Interrupts
 from ..kernels.dtypes import FLOATS, as_dtype
 from ..kernels.math.random import name_key, step_key
 from ..matrix.io.names import misfit
-from ..matrix.io.stored import Network, Traits
+from ..matrix.io.stored import HasTraits, Traits, traits_of
 from ..matrix.matrix import Matrix, Parameter, wrap
 from .description import built_in, is_built_in, options_of
 from .functional.arrays import as_input, gradient_of
@@ -23,7 +23,7 @@ from .options import HasOptions, members
 Self = TypeVar("Self", bound="Layer")
 
 
-class Layer(HasOptions, Network):
+class Layer(HasOptions, HasTraits):
     """Subclass it with `forward` and `backward`.
 
     Parameters and Layers are found among its attributes, also inside lists, tuples and dicts.
@@ -32,7 +32,7 @@ class Layer(HasOptions, Network):
     #: The names of Matrix attributes that are saved with the parameters but not trained. Update them in place.
     buffers: ClassVar[tuple[str, ...]] = ()
     training = True
-    #: What the class says of itself. `_traits` adds what depends on an instance's options.
+    #: What the class says of itself. `_declared_traits` adds what depends on an instance's options.
     _TRAITS: ClassVar[Traits] = Traits()
 
     def forward(self, x: Matrix) -> Matrix:
@@ -60,15 +60,9 @@ class Layer(HasOptions, Network):
         """Whether running this layer after the next one instead gives the same results for less work."""
         return False
 
-    def _traits(self) -> Traits:
-        """Windows and statistics are known by PyTorch's names for their attributes, so that users' layers count too."""
-        is_channels_last = getattr(self, "layout", None) == "NHWC" if hasattr(self, "kernel_size") else None
-        return self._TRAITS._replace(
-            is_channels_last=is_channels_last, has_running_statistics=hasattr(self, "running_mean")
-        )
-
-    def _traits_by_name(self) -> dict[str, Traits]:
-        return {name: _traits_of(layer) for name, layer in self.layers().items()}
+    def _declared_traits(self) -> Traits:
+        # A subclass may have another `forward`, so what its base says of shapes need not hold.
+        return self._TRAITS if is_built_in(self) else self._TRAITS._replace(output_shape=None)
 
     @staticmethod
     def _weight_shape(options: Mapping[str, Any]) -> list[Any] | None:
@@ -142,8 +136,8 @@ class Layer(HasOptions, Network):
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict: got {type(state_dict).__name__}, expected a dict of arrays by name")
         own = self.state_dict()
-        shapes = {name: tuple(getattr(value, "shape", ("no array",))) for name, value in state_dict.items()}
-        expected = {name: f"shape {array.shape}" for name, array in own.items()}
+        shapes = {name: tuple(map(int, x.shape)) if hasattr(x, "shape") else "none" for name, x in state_dict.items()}
+        expected = {name: f"shape {tuple(map(int, array.shape))}" for name, array in own.items()}
         if problem := misfit(expected, {name: f"shape {shape}" for name, shape in shapes.items()}):
             raise ValueError(f"state_dict does not fit the {type(self).__name__}; {problem}")
         converted = {name: Matrix(state_dict[name], array.dtype, array.device) for name, array in own.items()}
@@ -236,18 +230,13 @@ def backward_to_parameters(model: Layer, gradient: Matrix) -> None:
     model._backward_to_parameters(gradient)
 
 
-def _traits_of(layer: Layer) -> Traits:
-    # A subclass may have another `forward`, so what its base says of shapes need not hold.
-    return layer._traits() if is_built_in(layer) else layer._traits()._replace(output_shape=None, features=None)
-
-
 def traits_in_order(layer: Layer) -> Iterator[Traits]:
     """Those of the layers that a model runs one after another, as far as that is known."""
     if type(layer).forward is Sequential.forward:
         for _, child in layer._children():
             yield from traits_in_order(child)
     else:
-        yield _traits_of(layer)
+        yield traits_of(layer)
 
 
 @built_in

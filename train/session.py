@@ -268,7 +268,7 @@ class TrainingSession:
             x, y = feed.take()
             # On a GPU the loss is read only now, so that its step ran during the fetch and the callbacks.
             self._check_loss()
-            interrupts.cover_new_handlers()
+            interrupts.cover_handlers()
             self._take_step(x, y)
             if not is_queued:
                 self._check_loss()

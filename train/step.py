@@ -189,6 +189,9 @@ def _loader(target: Matrix) -> Callable[[Matrix | Array], None]:
 
 def _check_labels(labels: Array, classes: int) -> None:
     # Negative ones turn huge, so that one pass finds both kinds.
-    if labels.size and np.maximum.reduce(labels.astype(UINT64), None) >= classes:
+    if (
+        labels.size
+        and np.maximum.reduce(labels.view(UINT64) if labels.dtype is INT64 else labels.astype(UINT64), None) >= classes
+    ):
         wrong = labels[(labels < 0) | (labels >= classes)].flat[0]
         raise IndexError(f"target: got {wrong}, expected values from 0 to {classes - 1}")

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import compress
 from typing import Any, ClassVar
@@ -26,10 +25,6 @@ except ImportError:
 AT_ONCE, WHEN_REPEATED, NEVER = 1, 2, 1 << 62
 
 _SIGNALS = sorted(signal.valid_signals())
-# Looking at all 62 handlers takes a twentieth of a small step. So a run looks at those by which jobs are stopped or
-# timed before each step, and at the rest only this often.
-_USUAL_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGBREAK"
-_USUAL, _SCAN_SECONDS = [number for name, number in vars(signal).items() if name in _USUAL_NAMES], 0.005
 
 
 class Interrupts:
@@ -39,9 +34,6 @@ class Interrupts:
     _active: ClassVar[list[Interrupts]] = []
     #: The handlers of all signals at the last scan, and the numbers of those that are Python functions.
     _last_scan: ClassVar[tuple[list[Any], list[int]]] = [], []
-
-    _usual_handlers: Sequence[Any] = ()
-    _next_scan = 0.0
 
     def __init__(self) -> None:
         self.patience = NEVER
@@ -59,24 +51,17 @@ class Interrupts:
             try:
                 self._is_open = True
                 self._active.append(self)
-                self._cover_handlers()
+                self.cover_handlers()
             except BaseException:
                 # A handler that was not covered yet has raised.
                 self.__exit__(None)
                 raise
         return self
 
-    def cover_new_handlers(self) -> None:
-        """For a long block, in which a user's code may set handlers. It is quick enough to call at every step."""
+    def cover_handlers(self) -> None:
+        """Stand in for each Python handler. A long block calls this again, since a user's code may set new ones."""
         if not self._is_open:
             return
-        if time.monotonic() > self._next_scan or list(map(signal.getsignal, _USUAL)) != self._usual_handlers:
-            self._cover_handlers()
-            self._usual_handlers = list(map(signal.getsignal, _USUAL))
-            self._next_scan = time.monotonic() + _SCAN_SECONDS
-
-    def _cover_handlers(self) -> None:
-        """Stand in for each Python handler."""
         found = list(map(signal.getsignal, _SIGNALS))
         seen, numbers = Interrupts._last_scan
         if found != seen:

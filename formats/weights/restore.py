@@ -11,7 +11,7 @@ from ...devices.runtime.checks import check_writeable
 from ...devices.runtime.signals import Interrupts
 from ...devices.runtime.view import View
 from ...matrix.io.names import shown
-from ...matrix.io.stored import Network, loading
+from ...matrix.io.stored import is_network, loading
 from ..io.refusal import Refusal
 from . import files, layouts, models
 from .contents import GOCUNETS, OPTIMIZER, Contents
@@ -24,7 +24,7 @@ def _match(contents: Contents, model: Any, views: Mapping[str, View]) -> tuple[d
     own = {name: of_view(view) for name, view in views.items()}
     saved = {name: layouts.standard(tensor) for name, tensor in contents.weights.items()}
     is_alike = saved.keys() == own.keys() and all(saved[name].shape == own[name].shape for name in own)
-    if isinstance(model, Network) and GOCUNETS in contents.sections:
+    if is_network(model) and GOCUNETS in contents.sections:
         # A Sequential's names are positions, as the file's are, so equal names do not show that the layers match.
         renamed = positions.renamed(contents, own, networks.entries_of(model, own))
     else:

@@ -116,7 +116,9 @@ def of_runs(dtype: DType, shape: Shape, read: Callable[[int, int], Array]) -> Te
 
 def check_fit(got: Mapping[str, Tensor], expected: Mapping[str, Tensor], verdict: str) -> None:
     """That both have the same names, dtypes and shapes."""
-    came, wanted = ({name: f"{x.dtype} {x.shape}" for name, x in tensors.items()} for tensors in (got, expected))
+    came, wanted = (
+        {name: f"{x.dtype} {tuple(map(int, x.shape))}" for name, x in tensors.items()} for tensors in (got, expected)
+    )
     if problem := misfit(wanted, came):
         raise Refusal(f"{verdict}; {problem}")
 

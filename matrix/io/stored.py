@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol, TypeGuard
 
 from ...devices.runtime.view import View
 from ...kernels.dtypes import Array, DType
@@ -68,13 +68,27 @@ class Traits(NamedTuple):
     least_samples: int = 1
 
 
-class Network:
+class HasTraits:
     """The base of Layer."""
 
-    def _traits_by_name(self) -> dict[str, Traits]:
+    def _declared_traits(self) -> Traits:
         raise NotImplementedError
 
 
-def layer_traits(model: Network) -> dict[str, Traits]:
-    """Those of the model, named "", and of each layer in it."""
-    return model._traits_by_name()
+def traits_of(layer: object) -> Traits:
+    """Windows and statistics are known by PyTorch's names for their attributes, so that users' layers count too."""
+    declared = layer._declared_traits() if isinstance(layer, HasTraits) else Traits()
+    is_channels_last = getattr(layer, "layout", None) == "NHWC" if hasattr(layer, "kernel_size") else None
+    return declared._replace(is_channels_last=is_channels_last, has_running_statistics=hasattr(layer, "running_mean"))
+
+
+class Network(Protocol):
+    """A Layer, or a user's wrapper that passes these calls on to one."""
+
+    def layers(self) -> Mapping[str, object]: ...
+
+    def state_dict(self) -> Mapping[str, object]: ...
+
+
+def is_network(model: object) -> TypeGuard[Network]:
+    return callable(getattr(model, "layers", None)) and hasattr(model, "state_dict")

@@ -38,8 +38,8 @@ class Linear(Layer):
     def _weight_shape(options: Mapping[str, Any]) -> list[Any]:
         return [options.get("out_features"), options.get("in_features")]
 
-    def _traits(self) -> Traits:
-        return super()._traits()._replace(features=(self.in_features, self.out_features))
+    def _declared_traits(self) -> Traits:
+        return Traits(features=(self.in_features, self.out_features) if type(self) is Linear else None)
 
     def _initialize(self, key: int) -> None:
         draw_weights(self.weight, self.bias, key)

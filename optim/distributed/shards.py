@@ -134,7 +134,7 @@ class ShardedStepper(ParallelStepper):
         super().__init__(rule, ranks)
         self._messages: list[_Message] = []
         self._gathers: list[tuple[list[Command], View, list[Command]]] = []
-        self._dense_copys: list[tuple[View, View]] = []
+        self._dense_copies: list[tuple[View, View]] = []
         self._is_saving = False
 
     def _allocate(
@@ -188,7 +188,7 @@ class ShardedStepper(ParallelStepper):
             for m in self._messages
         ]
         originals = [as_reals(shard.original) for shard in self.parameters]
-        self._dense_copys = [pair for pair in zip(wholes, originals) if not pair[1].layout.is_dense]
+        self._dense_copies = [pair for pair in zip(wholes, originals) if not pair[1].layout.is_dense]
 
     def _reduce(self, gradients: Gradients, factors: tuple[float, float]) -> None:
         for message in self._messages:
@@ -198,7 +198,7 @@ class ShardedStepper(ParallelStepper):
                 command()
 
     def _apply(self, gradients: list[Any], conditions: Conditions) -> StepResult:
-        for dense_copy, original in self._dense_copys:
+        for dense_copy, original in self._dense_copies:
             copy(dense_copy, original)
         result = super()._apply(gradients, conditions)
         for pack, weights, unpack in self._gathers:
@@ -207,7 +207,7 @@ class ShardedStepper(ParallelStepper):
             self.ranks.all_gather(weights)
             for command in unpack:
                 command()
-        for dense_copy, original in self._dense_copys:
+        for dense_copy, original in self._dense_copies:
             copy(original, dense_copy)
         return result
 

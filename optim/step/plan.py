@@ -48,6 +48,10 @@ class _Rows:
         return self.offsets[bucket, dtype]
 
 
+def _placements(gradients: Sequence[View | None]) -> list[Any]:
+    return [gradient and (gradient.device.info, gradient.layout) for gradient in gradients]
+
+
 class Plan:
     def __init__(
         self,
@@ -59,6 +63,7 @@ class Plan:
     ) -> None:
         #: The `layouts` of a snapshot of the gradients that this plan fits.
         self.layouts: Any = None
+        self._gradients = _placements(gradients)
         self._rule = rule
         self._parameters = parameters
         self._limits, self._needs_norm = conditions.limits, conditions.limits.need_norm
@@ -90,7 +95,8 @@ class Plan:
         self._gap_tests = [(at, self._memory.gap_test(space, extents)) for space, (at, extents) in spaces.items()]
         self._addresses: list[int] | None = None
         self._commands: list[Command] = []
-        self._kept: WeakKeyDictionary[Snapshot, list[Command]] = WeakKeyDictionary()
+        #: The commands for matrices that the guard remembers.
+        self.kept: WeakKeyDictionary[Snapshot, list[Command]] = WeakKeyDictionary()
 
     def _sort_by_kernel(
         self, active: Mapping[int, View], conditions: Conditions
@@ -138,6 +144,10 @@ class Plan:
         positions = [at for at, _ in members]
         self._launches += [GradientLaunch(device, p, positions, buffers, 1) for p in update_map(spec).plan(operands)]
 
+    def fits(self, gradients: Sequence[View | None]) -> bool:
+        """The guard's layouts also differ between two libraries' arrays, which one plan can serve."""
+        return _placements(gradients) == self._gradients
+
     def rows(self, conditions: Conditions) -> list[list[float]] | None:
         """Each bucket's coefficients for the next step, or None if it calls for other kernels."""
         if conditions.limits is not self._limits and self._needs_norm != conditions.limits.need_norm:
@@ -152,7 +162,7 @@ class Plan:
     def commands(self, seen: Snapshot) -> list[Command] | None:
         """The commands for gradients of the planned layouts, or None if it takes `bind` to make them."""
         if not self._is_flat:
-            return self._kept.get(seen)
+            return self.kept.get(seen)
         addresses = seen.addresses
         if addresses is not self._addresses and addresses != self._addresses:
             for positions, misses_parameters in self._gap_tests:
@@ -160,7 +170,7 @@ class Plan:
                 if not misses_parameters(
                     addresses if len(positions) == len(addresses) else [addresses[at] for at in positions]
                 ):
-                    return self._kept.get(seen)
+                    return self.kept.get(seen)
             self._commands = self._joined([launch.bind_at(addresses) for launch in self._launches])
         self._addresses = addresses
         return self._commands
@@ -171,7 +181,7 @@ class Plan:
         buffers = [NO_BUFFER if gradient is None else gradient.buffer for gradient in gradients]
         commands = self._joined([launch.bind(buffers) for launch in self._launches])
         if keep_for is not None:
-            self._kept[keep_for] = commands
+            self.kept[keep_for] = commands
         return commands
 
     def _joined(self, commands: list[Command]) -> list[Command]:

@@ -155,9 +155,11 @@ class Stepper:
 
     def _apply(self, gradients: list[Any], conditions: Conditions) -> StepResult:
         seen, plan = self._gradient_guard.check(gradients), self._plan
-        rows = plan.rows(conditions) if plan and seen.layouts == plan.layouts else None
+        rows = plan.rows(conditions) if plan and (seen.layouts == plan.layouts or seen in plan.kept) else None
         if plan is None or rows is None or (commands := plan.commands(seen)) is None:
             views = list(map(gradient_view, self.parameters, gradients))
+            if plan and rows is None and plan.fits(views):
+                rows = plan.rows(conditions)
             if plan is None or rows is None:
                 plan, rows = self._new_plan(views, conditions)
             plan.layouts = seen.layouts

@@ -12,7 +12,7 @@ import numpy as np
 from ...devices import registry
 from ...devices.backends.cpu import processor
 from ...devices.runtime.checks import check_count, check_flag
-from ...matrix.io.stored import layer_traits
+from ...matrix.io.stored import traits_of
 from ...nn.layer import Layer, place_rows
 from ...optim.distributed.ranks import HasRanks
 from .collectives import MpiRanks
@@ -111,7 +111,7 @@ class Communicator(HasRanks):
         count = check_count(count, "count", 1)
         if model is not None and not isinstance(model, Layer):
             raise TypeError(f"model: got {type(model).__name__}, expected one of Tercet's layers, or None")
-        least = 1 if model is None else max(traits.least_samples for traits in layer_traits(model).values())
+        least = 1 if model is None else max(traits_of(layer).least_samples for layer in model.layers().values())
         each, more = divmod(count, min(self.size, max(count // least, 1)))
         rows = slice(*(min(rank * each + min(rank, more), count) for rank in (self.rank, self.rank + 1)))
         if model is not None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ....matrix.io.stored import Network, layer_traits
+from ....matrix.io.stored import Network, traits_of
 from .. import layouts
 from ..contents import GOCUNETS, Contents
 from ..tensor import Tensor
@@ -19,7 +19,8 @@ def entries_of(model: Network, weights: Mapping[str, Tensor]) -> list[Layer]:
     trained = {name: tensor for name, tensor in weights.items() if not is_statistic(name)}
     by_path = {next(iter(entry.names.values())).rpartition(".")[0]: entry for entry in inferred_layers(trained)}
     is_last, channels = False, 0
-    for path, traits in layer_traits(model).items():
+    for path, layer in model.layers().items():
+        traits = traits_of(layer)
         if traits.is_channels_last is not None:
             is_last = traits.is_channels_last
         if (entry := by_path.get(path)) is None:
