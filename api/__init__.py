@@ -1,6 +1,7 @@
 """Fused optimizers from one kernel definition, with the same bits on CPU, CUDA and OpenCL."""
 
 from . import devices, formats, nn, optim, train
+from . import numpy as numpy
 from .devices import Device, DeviceError
 from .devices.registry import get_device, get_num_threads, list_devices, set_num_threads
 from .formats.calls import average, load, read_weights, save, save_filters
@@ -29,7 +30,7 @@ from .train.session import TrainingSession
 
 __version__ = "0.1.0"
 
-# `abs` is public too, but is left out so that `import *` does not hide Python's.
+# `abs` and `numpy` are public too, but are left out so that `import *` does not hide the ones that a program has.
 __all__ = [
     "Device",
     "DeviceError",

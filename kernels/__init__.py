@@ -2,4 +2,5 @@
 
 # These fill the tracer's library.
 from .ir import convert as convert
+from .math import division as division
 from .math import functions as functions

@@ -15,7 +15,7 @@ from .ops.arithmetic import Builtin
 from .ops.operands import gather_operands
 
 
-def _apply_or_trace(operation: Builtin, items: Sequence[Any], out: Any) -> Any:
+def apply_or_trace(operation: Builtin, items: Sequence[Any], out: Any) -> Any:
     is_traced = any(isinstance(item, Value) for item in items)
     if not is_traced and not (is_tracing() and all(isinstance(item, numbers.Real) for item in items)):
         return apply(operation, items, out)
@@ -31,76 +31,76 @@ def _check_untraced(name: str, items: Sequence[Any]) -> None:
 
 def add(a: Any, b: Any, *, out: Any = None) -> Any:
     """`a + b`."""
-    return _apply_or_trace(arithmetic.ADD, (a, b), out)
+    return apply_or_trace(arithmetic.ADD, (a, b), out)
 
 
 def subtract(a: Any, b: Any, *, out: Any = None) -> Any:
     """`a - b`."""
-    return _apply_or_trace(arithmetic.SUBTRACT, (a, b), out)
+    return apply_or_trace(arithmetic.SUBTRACT, (a, b), out)
 
 
 def multiply(a: Any, b: Any, *, out: Any = None) -> Any:
     """`a * b`."""
-    return _apply_or_trace(arithmetic.MULTIPLY, (a, b), out)
+    return apply_or_trace(arithmetic.MULTIPLY, (a, b), out)
 
 
 def divide(a: Any, b: Any, *, out: Any = None) -> Any:
     """`a / b`."""
-    return _apply_or_trace(arithmetic.DIVIDE, (a, b), out)
+    return apply_or_trace(arithmetic.DIVIDE, (a, b), out)
 
 
 def power(base: Any, exponent: Any, *, out: Any = None) -> Any:
     """`base ** exponent`."""
-    return _apply_or_trace(arithmetic.POWER, (base, exponent), out)
+    return apply_or_trace(arithmetic.POWER, (base, exponent), out)
 
 
 def minimum(a: Any, b: Any, *, out: Any = None) -> Any:
     """The smaller of each pair. NaN wins, and -0 is smaller than +0."""
-    return _apply_or_trace(arithmetic.MINIMUM, (a, b), out)
+    return apply_or_trace(arithmetic.MINIMUM, (a, b), out)
 
 
 def maximum(a: Any, b: Any, *, out: Any = None) -> Any:
     """The larger of each pair. NaN wins, and +0 is larger than -0."""
-    return _apply_or_trace(arithmetic.MAXIMUM, (a, b), out)
+    return apply_or_trace(arithmetic.MAXIMUM, (a, b), out)
 
 
 def clip(x: Any, low: Any = None, high: Any = None, *, out: Any = None) -> Any:
     """`x` limited to [low, high]; either may be None."""
     if low is None and high is None:
-        return _apply_or_trace(arithmetic.POSITIVE, (x,), out)
+        return apply_or_trace(arithmetic.POSITIVE, (x,), out)
     if low is None or high is None:
         return minimum(x, high, out=out) if low is None else maximum(x, low, out=out)
-    return _apply_or_trace(arithmetic.CLIP, (x, low, high), out)
+    return apply_or_trace(arithmetic.CLIP, (x, low, high), out)
 
 
 def where(condition: Any, a: Any, b: Any, *, out: Any = None) -> Any:
     """`a` where the condition holds, and `b` elsewhere."""
-    return _apply_or_trace(arithmetic.WHERE, (condition, a, b), out)
+    return apply_or_trace(arithmetic.WHERE, (condition, a, b), out)
 
 
 def abs(x: Any, *, out: Any = None) -> Any:
     """The magnitude."""
-    return _apply_or_trace(arithmetic.ABSOLUTE, (x,), out)
+    return apply_or_trace(arithmetic.ABSOLUTE, (x,), out)
 
 
 def sqrt(x: Any, *, out: Any = None) -> Any:
     """The square root, correctly rounded on exact devices."""
-    return _apply_or_trace(arithmetic.SQRT, (x,), out)
+    return apply_or_trace(arithmetic.SQRT, (x,), out)
 
 
 def exp(x: Any, *, out: Any = None) -> Any:
     """e to the power `x`."""
-    return _apply_or_trace(arithmetic.EXP, (x,), out)
+    return apply_or_trace(arithmetic.EXP, (x,), out)
 
 
 def log(x: Any, *, out: Any = None) -> Any:
     """The natural logarithm."""
-    return _apply_or_trace(arithmetic.LOG, (x,), out)
+    return apply_or_trace(arithmetic.LOG, (x,), out)
 
 
 def tanh(x: Any, *, out: Any = None) -> Any:
     """The hyperbolic tangent."""
-    return _apply_or_trace(arithmetic.TANH, (x,), out)
+    return apply_or_trace(arithmetic.TANH, (x,), out)
 
 
 def softmax(x: Any, axis: Axis = -1) -> Matrix:
@@ -125,5 +125,5 @@ def one_hot(labels: Any, classes: int, dtype: object = "float32") -> Matrix:
     _check_untraced("one_hot", [labels])
     view = indexing.whole_numbers(labels, None, 0, check_count(classes, "classes", 1), "labels")
     out = Matrix.empty((*view.layout.shape, classes), dtype, view.device)
-    arithmetic.EQUAL([indexing.sliced(view, (..., None)), indexing.counting(view, classes)], [out._view])
+    arithmetic.EQUAL([indexing.sliced(view, (..., None)), indexing.counting(view.device, classes)], [out._view])
     return out

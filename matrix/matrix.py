@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -12,21 +13,25 @@ from ..devices.interop.foreign import is_device_array, view_of
 from ..devices.protocol import Device
 from ..devices.registry import get_device
 from ..devices.runtime.checks import check_flag, check_same_device, check_shape, check_writeable
-from ..devices.runtime.memory import as_host_array, dense_copy, download, fill, from_host, read_number
+from ..devices.runtime.memory import as_host_array, dense_copy, download, fill, read_number
 from ..devices.runtime.view import View, ViewOwner, allocate
 from ..kernels.dtypes import FLOATS, INTEGERS, SUPPORTED, Array, DType, as_dtype
+from ..kernels.ir.names import numpy_name
 from ..kernels.layout import Layout, Shape
+from . import dispatch
 from .io import exchange, transfer
 from .io.display import describe
-from .ops import arithmetic, indexing, products, reductions, sampling
+from .ops import arithmetic, indexing, mathematics, products, reductions, sampling, selection
 from .ops.elementwise import Operation
-from .ops.operands import NUMBERS, check_dtype, gather_operands
+from .ops.operands import NUMBERS, check_dtype, from_values, gather_operands
 from .ops.reductions import Stats, as_axes
-from .ops.values import as_shape, bits_of_number, host_values
+from .ops.values import as_shape, bits_of_number
 
 Self = TypeVar("Self", bound="Matrix")
 Axis = int | Sequence[int] | None
 DeviceName = str | Device | None
+
+_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
 
 def apply(operation: Operation, items: Sequence[Any], out: Any = None) -> Any:
@@ -38,13 +43,21 @@ def apply(operation: Operation, items: Sequence[Any], out: Any = None) -> Any:
     return out
 
 
+def into(result: Matrix, out: Any) -> Matrix:
+    """The result or, if one is given, `out` with the result's values."""
+    if out is None:
+        return result
+    check_shape(view_of(out, "out", result.device), "out", result.shape)
+    return apply(arithmetic.POSITIVE, [result], out)  # type: ignore[no-any-return]
+
+
 def _binary(operation: Operation, *, reflected: bool = False) -> Callable[[Matrix, Any], Matrix]:
     def method(self: Matrix, other: Any) -> Matrix:
         view = self._view
         if isinstance(other, Matrix) and other._view.device is view.device:
             other = other._view
         elif type(other) not in NUMBERS:
-            if not isinstance(other, (*NUMBERS, list, tuple)) and not hasattr(other, "shape"):
+            if not isinstance(other, (*NUMBERS, list, tuple, range)) and not hasattr(other, "shape"):
                 return NotImplemented  # type: ignore[no-any-return]
             return apply(operation, (other, self) if reflected else (self, other))  # type: ignore[no-any-return]
         result = _new(Matrix)
@@ -82,7 +95,7 @@ class Matrix(ViewOwner):
     def __init__(self, data: Any, dtype: object = None, device: DeviceName = None) -> None:
         wanted = None if dtype is None else as_dtype(dtype, self._DTYPES)
         if not is_device_array(data):
-            self._view = transfer.from_values(get_device(device), data, wanted)
+            self._view = from_values(get_device(device), data, wanted)
             return
         target = None if device is None else get_device(device)
         source = view_of(data, "data", target)
@@ -164,6 +177,10 @@ class Matrix(ViewOwner):
         return self._view.layout.nbytes
 
     @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
     def dtype(self) -> DType:
         return self._view.layout.dtype
 
@@ -191,14 +208,26 @@ class Matrix(ViewOwner):
     def copy(self) -> Matrix:
         return wrap(dense_copy(self._view))
 
-    def astype(self, dtype: object) -> Matrix:
+    def astype(self, dtype: object, *, copy: bool = True) -> Matrix:
         """A converted copy. Floats round to nearest even; as integers they truncate and saturate, and NaN gives 0."""
         check_dtype(self.device, wanted := as_dtype(dtype), "dtype")
-        return wrap(dense_copy(self._view, wanted))
+        return self if not copy and wanted == self.dtype else wrap(dense_copy(self._view, wanted))
 
     def to(self, device: str | Device) -> Matrix:
         """A copy on another device, or this very Matrix if it is there already."""
         return self if get_device(device) is self.device else Matrix(self, device=device)
+
+    def to_device(self, device: str | Device, /, *, stream: None = None) -> Matrix:
+        """The array API's name for `to`."""
+        if stream is not None:
+            raise ValueError(f"stream: got {stream!r}, expected None; work goes to the device's current stream")
+        return self.to(device)
+
+    def flatten(self) -> Matrix:
+        return self.copy().reshape(-1)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
 
     def copy_from(self, source: Any, *, more: bool = False) -> None:
         """Load exactly as many values as fit, from a sequence, an array on any device, a buffer or a binary stream.
@@ -230,40 +259,39 @@ class Matrix(ViewOwner):
         device, buffer, (dtype, shape, strides), writeable = self._view
         return wrap(View(device, buffer, Layout(dtype, shape[::-1], strides[::-1]), writeable))
 
+    @property
+    def mT(self) -> Matrix:
+        """The last two axes swapped."""
+        if self.ndim < 2:
+            raise ValueError(f"mT: got shape {self.shape}, expected at least two axes")
+        return self.transpose(*range(self.ndim - 2), -1, -2)
+
     def broadcast_to(self, shape: Any) -> Matrix:
         """A read-only view."""
         return wrap(indexing.broadcast_to(self._view, as_shape(shape), "broadcast_to")._replace(writeable=False))
 
     def __getitem__(self, index: Any) -> Matrix:
-        """A view for integers, slices, None and `...`. A single element, or rows named by an array, are copied."""
-        if indexing.is_row_index(index):
-            return wrap(indexing.take_rows(self._view, index))
+        """A view for integers, slices, None and `...`. A single element, or what arrays and masks name, is copied."""
+        if not indexing.is_basic(index):
+            return wrap(selection.gather(selection.select(self._view, index)))
         view = indexing.sliced(self._view, index)
         # NumPy gives a scalar here, which later writes to the array leave alone.
         is_element = not view.layout.shape and ... not in (index if isinstance(index, tuple) else (index,))
         return wrap(dense_copy(view) if is_element else view)
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        if not indexing.is_basic(index):
+            check_writeable(self._view, "the Matrix")
+            selection.assign(self._view, index, transfer.as_values(value, self._view))
+            return
         target = indexing.sliced(self._view, index)
         check_writeable(target, "the Matrix")
         if type(value) in NUMBERS:
             fill(target, bits_of_number(value, target.layout.dtype, "value"))
-            return
-        if isinstance(value, Matrix) and value.device is target.device and value.dtype in SUPPORTED:
-            source = value._view
-        elif is_device_array(value):
-            source = view_of(value, "value", self.device)
-            check_same_device(source, "the value", target, "the Matrix")
-            as_dtype(source.layout.dtype, argument="value")
+        elif isinstance(value, Matrix) and value.device is target.device and value.dtype in SUPPORTED:
+            transfer.assign(target, value._view)
         else:
-            values = host_values(value, self.dtype, "value")
-            if values.ndim == 0:
-                fill(target, int.from_bytes(values.tobytes(), "little"))
-                return
-            source = from_host(self.device, values)
-        while len(source.layout.shape) > len(target.layout.shape) and source.layout.shape[0] == 1:
-            source = indexing.sliced(source, 0)
-        transfer.assign(target, source)
+            transfer.assign(target, transfer.as_values(value, target))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -285,6 +313,8 @@ class Matrix(ViewOwner):
     __and__, __rand__, __iand__ = _operator(arithmetic.AND)
     __or__, __ror__, __ior__ = _operator(arithmetic.OR)
     __xor__, __rxor__, __ixor__ = _operator(arithmetic.XOR)
+    __lshift__, __rlshift__, __ilshift__ = _operator(mathematics.OPERATIONS["left_shift"])
+    __rshift__, __rrshift__, __irshift__ = _operator(mathematics.OPERATIONS["right_shift"])
     __lt__ = _binary(arithmetic.LESS)
     __le__ = _binary(arithmetic.LESS_EQUAL)
     __gt__ = _binary(arithmetic.GREATER)
@@ -322,11 +352,7 @@ class Matrix(ViewOwner):
         axes = as_axes(axis, self.ndim)
         if needs_elements:
             reductions.check_not_empty(needs_elements, self.shape, axes)
-        result = wrap(reductions.reduce(reduction, [self._view], axes, check_flag(keepdims, "keepdims"))[0])
-        if out is None:
-            return result
-        check_shape(view_of(out, "out", self.device), "out", result.shape)
-        return apply(arithmetic.POSITIVE, [result], out)  # type: ignore[no-any-return]
+        return into(wrap(reductions.reduce(reduction, [self._view], axes, check_flag(keepdims, "keepdims"))[0]), out)
 
     def sum(self, axis: Axis = None, dtype: object = None, out: Any = None, keepdims: bool = False) -> Matrix:
         """Integers sum as int64. 16-bit floats accumulate in float32."""
@@ -361,6 +387,17 @@ class Matrix(ViewOwner):
         """The minimum, maximum, mean, L1 norm and L2 norm, from one pass. This waits for the device."""
         return reductions.stats(self._view)
 
+    # NumPy's other methods
+
+    all, any, prod, std, trace, var = map(dispatch.method, ("all", "any", "prod", "std", "trace", "var"))
+    clip, cumprod, cumsum, dot, round = map(dispatch.method, ("clip", "cumprod", "cumsum", "dot", "round"))
+    diagonal, ravel, squeeze, swapaxes = map(dispatch.method, ("diagonal", "ravel", "squeeze", "swapaxes"))
+    argsort, nonzero, repeat, take = map(dispatch.method, ("argsort", "nonzero", "repeat", "take"))
+
+    def sort(self, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> None:
+        """In place."""
+        self[...] = dispatch.namespace.sort(self, operator.index(axis), kind)
+
     # Other libraries
 
     def native(self) -> Any:
@@ -369,19 +406,28 @@ class Matrix(ViewOwner):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self.device.info.memory != "host":
-            raise TypeError(f"a Matrix on device {self.device} shares no memory with NumPy; copy it with .numpy()")
+            raise dispatch.HostMemoryError(
+                f"a Matrix on device {self.device} shares no memory with NumPy; copy it with .numpy(), "
+                f"or stay on the device with tercet.numpy.asarray"
+            )
         return np.array(as_host_array(self._view), dtype, copy=copy)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = (None,), **options: Any) -> Any:
-        if method == "__call__" and not options:
-            if ufunc.__name__ == "matmul":
-                return matmul(*inputs, out=out[0])
-            if ufunc.__name__ in arithmetic.UFUNCS:
-                return apply(arithmetic.UFUNCS[ufunc.__name__], inputs, out[0])
-        # The rest is NumPy's own work, which it can do only where it shares the memory.
-        if any(item is not None for item in out):
-            options["out"] = tuple(map(_shared, out))
-        return getattr(ufunc, method)(*map(_shared, inputs), **{key: _shared(item) for key, item in options.items()})
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "__call__" and options.keys() <= {"out"}:
+            name, out = numpy_name(ufunc), options.get("out", (None,))[0]
+            if name == "matmul":
+                return matmul(*inputs, out=out)
+            if name in arithmetic.UFUNCS:
+                return apply(arithmetic.UFUNCS[name], inputs, out)
+        return dispatch.call_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Sequence[type], args: Any, kwargs: dict[str, Any]) -> Any:
+        return dispatch.call_function(self, function, types, args, kwargs)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, *_API_VERSIONS):
+            raise ValueError(f"api_version: got {api_version!r}, expected one of {', '.join(_API_VERSIONS)}")
+        return dispatch.namespace
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
@@ -410,6 +456,9 @@ class Matrix(ViewOwner):
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item(), ndigits)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
@@ -476,10 +525,6 @@ def restore_gradients(pairs: Iterable[tuple[Parameter, Matrix | None]]) -> None:
     """Give parameters gradients that they have had before, and that therefore need no check."""
     for parameter, gradient in pairs:
         parameter._grad = gradient
-
-
-def _shared(item: Any) -> Any:
-    return np.asarray(item) if isinstance(item, Matrix) else item
 
 
 def asmatrix(array: Any) -> Matrix:

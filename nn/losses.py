@@ -75,7 +75,7 @@ class NLLLoss(Loss):
         self._operands = (
             self._log_probabilities(wide(prediction)),
             target[:, None],
-            wrap(indexing.counting(unwrap(target), classes)),
+            wrap(indexing.counting(target.device, classes)),
         )
         result: Matrix = _negative_likelihood(*self._operands, classes, float(count))
         return result

@@ -14,7 +14,7 @@ from ...kernels.ir.evaluate import host_array
 from ...kernels.layout import Layout
 from ...kernels.skeletons import basic
 from ..protocol import Buffer, Device
-from . import recording
+from . import faults, recording
 from .host import HostDevice
 from .launch import launch
 from .view import View, allocate
@@ -59,9 +59,15 @@ def dense_copy(source: View, dtype: np.dtype[Any] | None = None) -> View:
     return target
 
 
+def _before_reading(view: View, action: str) -> None:
+    recording.forbid(action)
+    if faults.is_watching:
+        faults.raise_any(view.device)
+
+
 def as_host_array(view: View) -> Array:
     """A NumPy array that shares a view of host memory."""
-    recording.forbid("sharing memory with NumPy")
+    _before_reading(view, "sharing memory with NumPy")
     view.device.synchronize()
     array = host_array(view.buffer.address, view.layout, view.buffer.handle)
     array.flags.writeable = view.writeable
@@ -77,7 +83,7 @@ def writer(device: Device, buffer: Buffer, nbytes: int) -> Callable[[bytes], obj
 
 
 def download(view: View) -> Array:
-    recording.forbid("reading to the host")
+    _before_reading(view, "reading to the host")
     out = np.empty(view.layout.shape, view.layout.dtype)
     if out.size > 1 and view.device.info.memory == "host":
         out[...] = as_host_array(view)
@@ -89,7 +95,7 @@ def download(view: View) -> Array:
 
 def read_number(view: View) -> Any:
     """The only element. A training step reads its loss, for which going through NumPy takes five times as long."""
-    recording.forbid("reading to the host")
+    _before_reading(view, "reading to the host")
     kind = _C_FLOATS.get(view.layout.dtype)
     if kind and type(view.device).read is HostDevice.read:
         view.device.synchronize()

@@ -43,10 +43,9 @@ def forbid(action: str) -> None:
         )
 
 
-def outside_replay(check: Callable[[], object]) -> None:
-    """Run a check that reads from the device, unless a recording is under way. Its replays go without the check."""
-    if current.commands is None:
-        check()
+def outside_replay(check: Callable[[], object], in_replay: Callable[[], object] = lambda: None) -> None:
+    """Run a check that reads from the device or, in a recording, what its replays can do in its place."""
+    (check if current.commands is None else in_replay)()
 
 
 @contextmanager

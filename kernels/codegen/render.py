@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from ..dtypes import BOOL, FLOAT32, DType
-from ..ir.graph import Value
+from ..ir.graph import Value, is_rare
 from .dialects import DIALECTS, SPELLINGS, WRAPPING, literal, value_type
 
 
@@ -34,14 +34,16 @@ class Printer:
             return literal(node.detail, self.dialect)
         return self._names.setdefault(node, f"t{len(self._names)}")
 
-    def declare(self, nodes: Iterable[Value]) -> list[str]:
+    def declare(self, nodes: Iterable[Value], *, usual: bool = False) -> list[str]:
+        """With `usual`, the code is for lanes in which no rare condition holds."""
         nodes = list(nodes)
         if self.dialect is DIALECTS["c"]:
             # Where the result of a select is compared, GCC makes branches of it, and then no SIMD at all.
             compared = (arg for node in nodes if node.dtype == BOOL for arg in node.args)
             self._tested |= {arg for arg in compared if arg.op == "select" and arg.dtype == FLOAT32}
         return [
-            f"const {value_type(node.dtype)} {self.name(node)} = {self._expression(node)};"
+            f"const {value_type(node.dtype)} {self.name(node)} = "
+            f"{self.name(node.args[2]) if usual and is_rare(node) else self._expression(node)};"
             for node in nodes
             if node.op != "const"
         ]

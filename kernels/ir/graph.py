@@ -10,22 +10,18 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 import numpy as np
 
 from ..dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType, arithmetic, as_dtype
+from .names import numpy_name
 
 Operand: TypeAlias = "Value | float | int | bool | np.generic"
 Function = TypeVar("Function", bound="Callable[..., Value]")
 
+#: The detail of a select that `rarely` made.
+RARE = "rare"
 MAX_NODES = 20_000
 #: The functions that a Value's methods call and that are themselves written with Values, by name.
 LIBRARY: dict[str, Callable[..., Value]] = {}
 _RANK = {dtype: rank for rank, dtype in enumerate((BOOL, INT32, UINT32, INT64, UINT64, FLOAT32, FLOAT64))}
 _default_float: ContextVar[DType | None] = ContextVar("default_float", default=None)
-_OPERATOR_UFUNCS = {
-    "add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "power": "pow",
-    "floor_divide": "floordiv", "remainder": "mod", "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor",
-}  # fmt: skip
-_MIRRORED_UFUNCS = {
-    "less": "gt", "less_equal": "ge", "greater": "lt", "greater_equal": "le", "equal": "eq", "not_equal": "ne",
-}  # fmt: skip
 
 
 class TraceError(TypeError):
@@ -95,13 +91,19 @@ def _divide(a: Value, b: Value) -> Value:
 
 def _floor_divide(a: Value, b: Value) -> Value:
     """Integer division as in NumPy: rounded down, and 0 for a divisor of 0."""
-    if a.is_float or a.dtype == BOOL:
-        raise TraceError(f"// and % got {a.dtype} values, expected integers; convert with .astype('int64')")
+    if a.is_float:
+        return LIBRARY["float_floor_divide"](a, b)
+    if a.dtype == BOOL:
+        raise TraceError("// and % got bool values, expected numbers; convert with .astype('int32')")
     # Hardware traps on x / 0 and on the smallest integer / -1.
     divisor = where((b == 0) | (b == -1), 1, b)
     quotient = Value("div", a.dtype, (a, divisor))
     quotient = where((quotient * divisor != a) & ((a ^ divisor) < 0), quotient - 1, quotient)
     return where(b == 0, 0, where(b == -1, -a, quotient))
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    return LIBRARY["float_remainder"](a, b) if a.is_float else where(b == 0, 0, a - a // b * b)
 
 
 class Value:
@@ -124,7 +126,7 @@ class Value:
     __mul__, __rmul__ = _operator(_numeric("mul"))
     __truediv__, __rtruediv__ = _operator(_divide)
     __floordiv__, __rfloordiv__ = _operator(_floor_divide)
-    __mod__, __rmod__ = _operator(lambda a, b: where(b == 0, 0, a - a // b * b))
+    __mod__, __rmod__ = _operator(_remainder)
     __and__, __rand__ = _operator(_bitwise("and", "&"))
     __or__, __ror__ = _operator(_bitwise("or", "|"))
     __xor__, __rxor__ = _operator(_bitwise("xor", "^"))
@@ -197,20 +199,21 @@ class Value:
         )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        name = ufunc.__name__
-        # `np.float32(2) * x` arrives here.
-        if method == "__call__" and not options and len(inputs) == 2 and inputs[1] is self:
-            if name in _OPERATOR_UFUNCS:
-                return getattr(self, f"__r{_OPERATOR_UFUNCS[name]}__")(inputs[0])
-            if name in _MIRRORED_UFUNCS:
-                return getattr(self, f"__{_MIRRORED_UFUNCS[name]}__")(inputs[0])
-        return self.__array_function__(ufunc)
+        # `np.float32(2) * x` arrives here too.
+        return _call_numpy(ufunc, "" if method == "__call__" else f".{method}", inputs, options)
 
-    def __array_function__(self, function: Any, *_: object) -> NoReturn:
+    def __array_function__(self, function: Any, _: object, args: Any, options: Any) -> Value:
+        return _call_numpy(function, "", args, options)
+
+
+def _call_numpy(called: Any, method: str, operands: Any, options: Any) -> Value:
+    name, function = called.__name__ + method, LIBRARY.get(f"numpy.{numpy_name(called)}{method}")
+    if function is None or options or any(operand is None for operand in operands):
         raise TraceError(
-            f"numpy.{function.__name__} cannot be traced; write operators, abs(x), or tercet.where, minimum, "
-            f"maximum, clip, sqrt, exp, log, tanh and power"
+            f"numpy.{name} cannot be traced{' with these arguments' if function else ''}; a kernel sees one element of "
+            f"each array, so write operators and the elementwise functions of tercet.numpy"
         )
+    return function(*unify(*operands)) if name != "where" else function(*operands)
 
 
 def constant(number: Any, dtype: DType) -> Value:
@@ -284,6 +287,11 @@ def where(condition: Operand, if_true: Operand, if_false: Operand) -> Value:
     return Value("select", a.dtype, (cast(unify(condition)[0], BOOL), a, b))
 
 
+def rarely(condition: Value, if_true: Value, usual: Value) -> Value:
+    """`where`, for a costly `if_true` that is seldom needed. A CPU's map skips it in a chunk that does not need it."""
+    return Value("select", usual.dtype, (condition, if_true, usual), RARE)
+
+
 def sqrt(operand: Operand) -> Value:
     value = to_float(operand)
     return Value("sqrt", value.dtype, (value,))
@@ -293,8 +301,12 @@ def fma(a: Value, b: Value, c: Value) -> Value:
     return Value("fma", a.dtype, (a, b, c))
 
 
-def ordered(roots: Iterable[Value]) -> list[Value]:
-    """Every node that the roots depend on, each after its arguments."""
+def is_rare(node: Value) -> bool:
+    return node.op == "select" and node.detail is RARE
+
+
+def ordered(roots: Iterable[Value], *, usual: bool = False) -> list[Value]:
+    """Every node that the roots depend on, each after its arguments. With `usual`, no rare condition holds."""
     done: dict[Value, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -305,5 +317,5 @@ def ordered(roots: Iterable[Value]) -> list[Value]:
                 raise TraceError(f"a kernel may hold {MAX_NODES:,} operations and this one has more; split it")
         elif node not in done:
             stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+            stack.extend((arg, False) for arg in reversed(node.args[2:] if usual and is_rare(node) else node.args))
     return list(done)

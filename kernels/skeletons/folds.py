@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,6 +21,14 @@ def _pairwise(operation: Callable[[Value, Value], Value]) -> Callable[[Totals, T
 
 def sums(dtype: DType, count: int = 1) -> Fold:
     return Fold([constant(0, dtype)] * count, _pairwise(Value.__add__))
+
+
+def products(dtype: DType) -> Fold:
+    return Fold([constant(1, dtype)], _pairwise(Value.__mul__))
+
+
+def either(dtype: DType) -> Fold:
+    return Fold([constant(0, dtype)], _pairwise(operator.or_))
 
 
 def extreme(dtype: DType, largest: bool) -> Fold:

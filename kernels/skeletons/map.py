@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from ..codegen.dialects import stored_type, value_type
 from ..codegen.render import Printer
 from ..dtypes import FLOAT64, Array
 from ..ir.evaluate import Evaluator, gather, raw_array
-from ..ir.graph import Value, ordered
+from ..ir.graph import Value, is_rare, ordered
 from ..ir.trace import BLOCK, Slot, Stream, Table, Trace
 from ..kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
 from ..layout import Layout
@@ -170,7 +170,14 @@ class _MapKernel(Kernel):
                 if stream.stored is not None
             ],
         }
-        has_vectors = dialect == "c" and is_long and simd.suits(varying, self._map.streams)
+        rare = [] if peaks else list(dict.fromkeys(node.args[0] for node in varying if is_rare(node)))
+
+        def usual(roots: Iterable[Value]) -> list[str]:
+            return printer.declare((n for n in ordered(roots, usual=True) if frequency[n] == PER_ELEMENT), usual=True)
+
+        holes["find_rare"] = usual(rare) + [f"is_rare |= {printer.name(condition)};" for condition in rare]
+        holes["usual_body"] = usual(value for _, value in self._map.outputs) + stores(Stream, "lane") if rare else []
+        has_vectors = dialect == "c" and is_long and not rare and simd.suits(varying, self._map.streams)
         loops = self._vector_loops(printer, varying, late, carried) if has_vectors else ([], [])
         holes["vector_body"], holes["vector_late_body"] = loops
         unstaged_lanes = BLOCK if any(self._strided) or self._map.is_positional else CHUNK
@@ -186,6 +193,7 @@ class _MapKernel(Kernel):
             # Unrolling a long body gains nothing, and takes seconds to compile.
             "BODY_SIMD": "SIMD" if len(varying) <= _UNROLLED_BODY else "SHORT_SIMD",
             "PEAKS": len(peaks),
+            "HAS_RARE": bool(rare),
             "GATHERS": any(node.op == "gather" and frequency[node] == PER_ELEMENT for node in nodes),
         }
         if not has_vectors:

@@ -8,21 +8,16 @@ import numpy as np
 
 from ...devices.interop.foreign import is_device_array, is_instance, mark_written, view_of
 from ...devices.protocol import Device
-from ...devices.runtime.checks import check_writeable
-from ...devices.runtime.memory import copy, dense_copy, download, from_host, upload
+from ...devices.runtime.checks import check_same_device, check_writeable
+from ...devices.runtime.memory import copy, dense_copy, download, fill, from_host, upload
 from ...devices.runtime.overlap import same_elements
-from ...devices.runtime.view import View
+from ...devices.runtime.view import View, allocate
 from ...kernels.dtypes import BOOL, Array, DType, as_dtype
+from ...kernels.layout import Layout
 from ..ops import indexing
-from ..ops.operands import check_dtype, safe_from
+from ..ops.operands import check_dtype, from_values, safe_from
 from ..ops.values import check_real, convert_on_host, host_values
 from .streams import check_binary, read_pieces, write_all
-
-
-def from_values(device: Device, data: Any, dtype: DType | None) -> View:
-    values = host_values(data, dtype, "data")
-    check_dtype(device, values.dtype, "data" if dtype is None else "dtype")
-    return from_host(device, values)
 
 
 def from_view(device: Device, source: View, dtype: DType | None) -> View:
@@ -40,8 +35,24 @@ def _check_readable(source: View, argument: str, *, is_converted: bool) -> None:
         as_dtype(source.layout.dtype, argument=argument)
 
 
+def as_values(value: Any, target: View) -> View:
+    """What is to be assigned, on the target's device. Host values take its dtype; a single one is not uploaded."""
+    if is_device_array(value):
+        source = view_of(value, "value", target.device)
+        check_same_device(source, "the value", target, "the Matrix")
+        as_dtype(source.layout.dtype, argument="value")
+        return source
+    values = host_values(value, target.layout.dtype, "value")
+    if values.ndim:
+        return from_host(target.device, values)
+    source = allocate(target.device, Layout.dense(values.dtype, ()))
+    fill(source, int.from_bytes(values.tobytes(), "little"))
+    return source
+
+
 def assign(target: View, source: View) -> None:
     """Broadcast, convert and copy within one device. The two may overlap."""
+    source = indexing.without_leading_ones(source, len(target.layout.shape))
     is_alike = source.buffer.handle is target.buffer.handle and source.layout.dtype == target.layout.dtype
     # `m[i] += x` ends by assigning the view to itself.
     if not (is_alike and same_elements(source, target)):

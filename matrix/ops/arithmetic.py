@@ -22,92 +22,100 @@ from .operands import Kind, common_dtype
 Typing: TypeAlias = Callable[[str, Sequence[Kind]], tuple[DType, DType]]
 
 
-def _same(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
+def common(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
     return (common_dtype(kinds),) * 2
 
 
-def _no_bool(name: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
+def no_bool(name: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
     if common_dtype(kinds) == BOOL:
         raise TypeError(f"{name}: got only bool operands, expected numbers; use ^ or ~, or convert with astype")
-    return _same(name, kinds)
+    return common(name, kinds)
 
 
-def _bool_as_int8(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
+def bool_as_int8(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
     return (promote(common_dtype(kinds), INT8) if common_dtype(kinds) == BOOL else common_dtype(kinds),) * 2
 
 
-def _integers_only(name: str, kinds: Sequence[Kind], typing: Typing = _same) -> tuple[DType, DType]:
+def integers_only(name: str, kinds: Sequence[Kind], typing: Typing = common) -> tuple[DType, DType]:
     if common_dtype(kinds) in FLOATS:
         raise TypeError(f"{name}: got {common_dtype(kinds)} operands, expected integers or bool")
     return typing(name, kinds)
 
 
-def _float_or_float64(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
+def float_or_float64(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
     return (common_dtype(kinds) if common_dtype(kinds) in FLOATS else FLOAT64,) * 2
 
 
-def _smallest_float(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
+def smallest_float(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
     return (common_dtype(kinds) if common_dtype(kinds) in FLOATS else promote(common_dtype(kinds), FLOAT16),) * 2
 
 
-def _comparing(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
+def comparing(_: str, kinds: Sequence[Kind]) -> tuple[DType, DType]:
     dtype = common_dtype(kinds)
     # A Python integer need not fit the array's dtype to be compared with it.
     return INT64 if dtype not in FLOATS and any(kind is int for kind in kinds) else dtype, BOOL
 
 
 class Builtin(Operation):
-    def __init__(self, name: str, function: Callable[..., Value], typing: Typing = _same, conditions: int = 0) -> None:
+    def __init__(self, name: str, function: Callable[..., Value], typing: Typing = common, conditions: int = 0) -> None:
         """The first `conditions` operands are read as bool, and take no part in the result's dtype."""
         super().__init__(name)
         self.function = function
         self._typing = typing
         self._conditions = conditions
+        # So that `np.sin(x)` works inside a kernel too.
+        graph.LIBRARY[f"numpy.{name}"] = function
+
+    def result_dtype(self, kinds: Sequence[Kind]) -> DType:
+        return self._typing(self.name, kinds[self._conditions :])[1]
 
     def define(self, kinds: Sequence[Kind], outs: Sequence[DType] | None) -> TracedOperation:
-        common, result = self._typing(self.name, kinds[self._conditions :])
+        shared, result = self._typing(self.name, kinds[self._conditions :])
         trace, values, scalars = Trace(), [], []
         for position, kind in enumerate(kinds):
-            dtype = BOOL if position < self._conditions else common
+            dtype = BOOL if position < self._conditions else shared
             if isinstance(kind, type):
                 scalars.append(dtype)
                 values.append(trace.scalar(arithmetic(dtype)))
             else:
                 value = trace.stream(kind).load()
                 values.append(value if kind == dtype else convert(value, dtype))
-        value = self.function(*values)
+        value = self._compute(values, shared)
         stored = result if outs is None else outs[0]
         trace.stream(stored).store(value if stored == result else convert(value, result))
         return TracedOperation(Map(trace), scalars, [result])
 
+    def _compute(self, values: Sequence[Value], dtype: DType) -> Value:
+        return self.function(*values)
+
 
 ADD = Builtin("add", operator.add)
-SUBTRACT = Builtin("subtract", operator.sub, _no_bool)
+SUBTRACT = Builtin("subtract", operator.sub, no_bool)
 MULTIPLY = Builtin("multiply", operator.mul)
-DIVIDE = Builtin("divide", operator.truediv, _float_or_float64)
-FLOOR_DIVIDE = Builtin("floor_divide", operator.floordiv, partial(_integers_only, typing=_bool_as_int8))
-REMAINDER = Builtin("remainder", operator.mod, partial(_integers_only, typing=_bool_as_int8))
-NEGATIVE = Builtin("negative", operator.neg, _no_bool)
+DIVIDE = Builtin("divide", operator.truediv, float_or_float64)
+FLOOR_DIVIDE = Builtin("floor_divide", operator.floordiv, bool_as_int8)
+REMAINDER = Builtin("remainder", operator.mod, bool_as_int8)
+NEGATIVE = Builtin("negative", operator.neg, no_bool)
 POSITIVE = Builtin("positive", operator.pos)
 ABSOLUTE = Builtin("absolute", abs)
 MINIMUM = Builtin("minimum", functions.minimum)
 MAXIMUM = Builtin("maximum", functions.maximum)
 CLIP = Builtin("clip", lambda x, low, high: functions.minimum(functions.maximum(x, low), high))
 WHERE = Builtin("where", graph.where, conditions=1)
-SQRT = Builtin("sqrt", graph.sqrt, _smallest_float)
-EXP = Builtin("exp", functions.exp, _smallest_float)
-LOG = Builtin("log", functions.log, _smallest_float)
-TANH = Builtin("tanh", functions.tanh, _smallest_float)
-LESS = Builtin("less", operator.lt, _comparing)
-LESS_EQUAL = Builtin("less_equal", operator.le, _comparing)
-GREATER = Builtin("greater", operator.gt, _comparing)
-GREATER_EQUAL = Builtin("greater_equal", operator.ge, _comparing)
-EQUAL = Builtin("equal", operator.eq, _comparing)
-NOT_EQUAL = Builtin("not_equal", operator.ne, _comparing)
-AND = Builtin("bitwise_and", operator.and_, _integers_only)
-OR = Builtin("bitwise_or", operator.or_, _integers_only)
-XOR = Builtin("bitwise_xor", operator.xor, _integers_only)
-INVERT = Builtin("invert", operator.invert, _integers_only)
+SQRT = Builtin("sqrt", graph.sqrt, smallest_float)
+EXP = Builtin("exp", functions.exp, smallest_float)
+LOG = Builtin("log", functions.log, smallest_float)
+TANH = Builtin("tanh", functions.tanh, smallest_float)
+LESS = Builtin("less", operator.lt, comparing)
+LESS_EQUAL = Builtin("less_equal", operator.le, comparing)
+GREATER = Builtin("greater", operator.gt, comparing)
+GREATER_EQUAL = Builtin("greater_equal", operator.ge, comparing)
+EQUAL = Builtin("equal", operator.eq, comparing)
+NOT_EQUAL = Builtin("not_equal", operator.ne, comparing)
+AND = Builtin("bitwise_and", operator.and_, integers_only)
+OR = Builtin("bitwise_or", operator.or_, integers_only)
+XOR = Builtin("bitwise_xor", operator.xor, integers_only)
+INVERT = Builtin("invert", operator.invert, integers_only)
 
 
 def _fixed_power(exponent: float, base: Value, _: Value) -> Value:
@@ -117,7 +125,7 @@ def _fixed_power(exponent: float, base: Value, _: Value) -> Value:
 class _Power(Builtin):
     """Common exponents get kernels of their own, at a fiftieth of the general one's work."""
 
-    _fixed = {e: Builtin("power", partial(_fixed_power, e), _bool_as_int8) for e in functions.SHORTCUT_EXPONENTS}  # noqa: RUF012
+    _fixed = {e: Builtin("power", partial(_fixed_power, e), bool_as_int8) for e in functions.SHORTCUT_EXPONENTS}  # noqa: RUF012
 
     def __call__(self, operands: Sequence[Any], outs: Sequence[View] | None = None) -> Sequence[View]:
         base, exponent = operands
@@ -129,7 +137,7 @@ class _Power(Builtin):
         return super().__call__(operands, outs)
 
 
-POWER = _Power("power", functions.power, _bool_as_int8)
+POWER = _Power("power", functions.power, bool_as_int8)
 
-#: The operations that stand in for NumPy's ufuncs of the same names.
+#: The operations that stand in for NumPy's ufuncs of the same names, even on memory that NumPy could work on.
 UFUNCS = {operation.name: operation for operation in list(globals().values()) if isinstance(operation, Builtin)}

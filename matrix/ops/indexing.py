@@ -1,4 +1,4 @@
-"""Views by slicing and reshaping, and the copies that gather rows and join arrays."""
+"""Views by slicing and reshaping, the check of indices, and joining arrays."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 
 from ...devices.interop.foreign import view_of
+from ...devices.protocol import Device
+from ...devices.runtime import faults, recording
 from ...devices.runtime.checks import check_same_device
 from ...devices.runtime.launch import launch
 from ...devices.runtime.memory import copy, dense_copy, from_host
 from ...devices.runtime.view import View, allocate
-from ...kernels.dtypes import INT64, INTEGERS, RAW, DType, promote
-from ...kernels.ir.graph import cast
+from ...kernels.dtypes import INT64, INTEGERS, promote
+from ...kernels.ir.graph import Operand, where
 from ...kernels.ir.trace import Trace
 from ...kernels.layout import Layout, Shape
 from ...kernels.skeletons import basic
@@ -26,14 +28,28 @@ from . import reductions
 from .operands import check_dtype, result_device
 from .values import MAX_AXES, as_shape, is_whole
 
-_BASIC = frozenset({int, slice, tuple, type(None), type(...)})
+_BASIC = frozenset({int, slice, type(None), type(...)})
 _new = tuple.__new__
 
 
-def is_row_index(index: object) -> bool:
+def is_basic(index: object) -> bool:
+    """Whether an index gives a view. Any other has an array, a list or a bool in it."""
     if type(index) in _BASIC:
-        return False
-    return isinstance(index, list) or (hasattr(index, "shape") and not _is_integer(index))
+        return True
+    for item in index if isinstance(index, tuple) else (index,):
+        if type(item) not in _BASIC and is_array_index(item):
+            return False
+    return True
+
+
+def with_ellipsis(index: Any) -> tuple[Any, ...]:
+    """A basic index that gives a view even of a single element."""
+    items = index if isinstance(index, tuple) else (index,)
+    return items if any(item is ... for item in items) else (*items, ...)
+
+
+def is_array_index(item: object) -> bool:
+    return isinstance(item, list | tuple | range | bool) or (hasattr(item, "shape") and not _is_integer(item))
 
 
 def _is_integer(index: object) -> bool:
@@ -54,8 +70,7 @@ def _entries(index: Any, shape: Shape) -> Sequence[Any]:
             if type(item) is not slice and type(item) is not int:
                 if not _is_integer(item):
                     raise IndexError(
-                        f"index: got {type(item).__name__}, expected integers, slices, None and ...; an array of row "
-                        f"numbers can only be the whole index of a read, and tercet.where takes the place of a mask"
+                        f"index: got {type(item).__name__}, expected integers, slices, None, ... or arrays"
                     )
                 items[position] = operator.index(item)
     if spare < 0 or len(ellipses) > 1:
@@ -120,6 +135,13 @@ def reshape(view: View, wanted: Any) -> View:
     return view.reshaped(dense._replace(strides=tuple(reversed(strides))))
 
 
+def without_leading_ones(values: View, rank: int) -> View:
+    """NumPy assigns values with more axes than their target, if those have length 1."""
+    while len(values.layout.shape) > rank and values.layout.shape[0] == 1:
+        values = sliced(values, 0)
+    return values
+
+
 def broadcast_to(view: View, shape: Shape, argument: str) -> View:
     if (own := view.layout.shape) == shape:
         return view
@@ -133,51 +155,70 @@ def whole_numbers(index: Any, near: View | None, low: int, end: int, argument: s
     if near is not None and isinstance(index, list | np.ndarray):
         values = np.asarray(index, None if len(np.shape(index)) == 0 or np.size(index) else INT64)
         if values.dtype.kind not in "iu":
-            raise IndexError(f"{argument}: got {values.dtype} values, expected integers; for a mask use tercet.where")
-        least, most = (int(values.min()), int(values.max())) if values.size else (low, low - 1)
-        view = from_host(near.device, values.astype(INT64))
-    else:
-        view = view_of(index, argument, near and near.device)
-        check_same_device(view, argument, near or view, "the Matrix")
-        if view.layout.dtype not in INTEGERS:
-            raise IndexError(f"{argument}: got dtype {view.layout.dtype}, expected {INTEGERS}")
-        least, most = reductions.limits(view) if view.layout.size else (low, low - 1)
-    if least < low or most >= end:
-        raise IndexError(f"{argument}: got {least if least < low else most}, expected values from {low} to {end - 1}")
+            raise IndexError(f"{argument}: got {values.dtype} values, expected integers")
+        if values.size:
+            _check_range(int(values.min()), int(values.max()), low, end, argument)
+        return from_host(near.device, values.astype(INT64))
+    view = index if type(index) is View else view_of(index, argument, near and near.device)
+    check_same_device(view, argument, near or view, "the Matrix")
+    if view.layout.dtype not in INTEGERS:
+        raise IndexError(f"{argument}: got dtype {view.layout.dtype}, expected {INTEGERS}")
+
+    def leave_on_device() -> None:
+        record = faults.record_on(view.device)
+        launch(
+            _noting_fault(), [*reductions.limits_on_device(view), *(sliced(record, n) for n in range(4))], [low, end]
+        )
+
+    if view.layout.size:
+        recording.outside_replay(lambda: _check_range(*reductions.limits(view), low, end, argument), leave_on_device)
     return view
 
 
-def counting(like: View, count: int, step: int = 1) -> View:
-    """0, step, 2 step, ... on the device of `like`."""
-    result = allocate(like.device, Layout.dense(INT64, (count,)))
+def _check_range(least: int, most: int, low: int, end: int, argument: str) -> None:
+    if least < low or most >= end:
+        raise IndexError(f"{argument}: got {least if least < low else most}, expected values from {low} to {end - 1}")
+
+
+@cache
+def _noting_fault() -> Map:
+    """Streams: the least and the greatest index, and the words of the device's record. Scalars: the range."""
+    trace = Trace()
+    least, most = (trace.stream(INT64).load() for _ in range(2))
+    record, low, end = [trace.stream(INT64) for _ in range(4)], trace.scalar(INT64), trace.scalar(INT64)
+    is_first = ((least < low) | (most >= end)) & (record[0].load() == 0)
+    fault: list[Operand] = [1, where(least < low, least, most), low, end]
+    for word, value in zip(record, fault):
+        word.store(where(is_first, value, word.load()))
+    return Map(trace)
+
+
+def counting(device: Device, count: int, step: int = 1) -> View:
+    """0, step, 2 step, ..."""
+    result = allocate(device, Layout.dense(INT64, (count,)))
     launch(basic.multiples(), [result], [step])
     return result
 
 
-@cache
-def _gather(itemsize: int, index_dtype: DType) -> Map:
-    trace = Trace()
-    out, row, within = trace.stream(RAW[itemsize]), trace.stream(index_dtype), trace.stream(INT64)
-    number, rows, stride = cast(row.load(), INT64), trace.scalar(INT64), trace.scalar(INT64)
-    out.store(trace.table(RAW[itemsize]).load((number + (rows & number >> 63)) * stride + within.load()))
-    return Map(trace)
+def index_along(view: View, indices: Any, axis: int) -> tuple[Any, ...]:
+    """The index of `take_along_axis`: the given one on its axis, and each element's own position on the others."""
+    shape = view.layout.shape
+    return tuple(
+        indices if at == axis else sliced(counting(view.device, length), (..., *[None] * (len(shape) - 1 - at)))
+        for at, length in enumerate(shape)
+    )
 
 
-def take_rows(view: View, index: Any) -> View:
-    if not view.layout.shape:
-        raise IndexError("index: got row numbers for a Matrix with no axes")
-    rows, *row_shape = view.layout.shape
-    numbers = whole_numbers(index, view, -rows, rows, "index")
-    out = allocate(view.device, Layout.dense(view.layout.dtype, as_shape((*numbers.layout.shape, *row_shape), "index")))
-    if out.layout.size:
-        if len(view.layout.permuted(range(1, 1 + len(row_shape))).walk()) > 1:
-            view = dense_copy(view)
-        ((width, step),) = view.layout.permuted(range(1, 1 + len(row_shape))).walk()
-        shape = (*numbers.layout.shape, width)
-        columns = broadcast_to(counting(view, width, step), shape, "index")
-        arrays = [reshape(out, shape), broadcast_to(sliced(numbers, (..., None)), shape, "index"), columns, view]
-        launch(_gather(view.layout.dtype.itemsize, numbers.layout.dtype), arrays, [rows, view.layout.strides[0]])
-    return out
+def diagonal(view: View, offset: int, first: int, second: int) -> View:
+    """The elements whose index on the second axis is `offset` more than on the first, along a new last axis."""
+    dtype, shape, strides = view.layout
+    rest = view.layout.permuted([axis for axis in range(len(shape)) if axis not in (first, second)])
+    down, across = max(-offset, 0), max(offset, 0)
+    length = max(min(shape[first] - down, shape[second] - across), 0)
+    layout = Layout(dtype, (*rest.shape, length), (*rest.strides, strides[first] + strides[second]))
+    return view.reshaped(
+        layout, (down * strides[first] + across * strides[second]) * dtype.itemsize if layout.size else 0
+    )
 
 
 def concatenate(views: Sequence[View], axis: Any) -> View:

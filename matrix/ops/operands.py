@@ -13,12 +13,12 @@ from ...devices.interop.foreign import is_instance, mark_written, view_of
 from ...devices.protocol import Device
 from ...devices.reproducible import WithoutGemm
 from ...devices.runtime.checks import check_same_device, check_writeable
-from ...devices.runtime.memory import dense_copy
+from ...devices.runtime.memory import dense_copy, from_host
 from ...devices.runtime.overlap import overlaps, same_elements
 from ...devices.runtime.view import View, ViewOwner, no_float64, unwrap
 from ...kernels.dtypes import BOOL, FLOAT64, FLOATS, HALVES, INT64, DType, as_dtype, is_bfloat16, promote
 from ...kernels.layout import Shape
-from .values import convert_on_host
+from .values import convert_on_host, host_values
 
 #: An array's dtype, or the type of a number.
 Kind: TypeAlias = DType | type
@@ -29,6 +29,12 @@ NUMBERS = (float, int, bool)
 def check_dtype(device: Device, dtype: DType, argument: str) -> None:
     if dtype == FLOAT64 and not device.info.float64:
         raise no_float64(device, argument)
+
+
+def from_values(device: Device, data: Any, dtype: DType | None, argument: str = "data") -> View:
+    values = host_values(data, dtype, argument)
+    check_dtype(device, values.dtype, argument if dtype is None else "dtype")
+    return from_host(device, values)
 
 
 def gather_operands(name: str, items: Sequence[Any], outs: Sequence[Any] = ()) -> list[Any]:
@@ -50,7 +56,10 @@ def gather_operands(name: str, items: Sequence[Any], outs: Sequence[Any] = ()) -
         elif isinstance(item, numbers.Real):
             item = float(item)
         else:
-            item = _array(item, label, near, first)
+            if near is not None and isinstance(item, list | tuple | range):
+                item = from_values(near, item, None, label)
+            else:
+                item = _array(item, label, near, first)
             first = first or (item, label)
         operands.append(item)
     if first is None:
@@ -109,13 +118,17 @@ def _kind_rank(dtype: DType) -> int:
     return 3 if dtype in FLOATS else "bui".index(dtype.kind)
 
 
-def check_out(name: str, out: View, shape: Shape, dtype: DType) -> None:
+def check_kind(argument: str, stored: DType, result: DType) -> None:
     """As in NumPy, a result may be narrowed on the way out, but not to a lower kind."""
+    if _kind_rank(stored) < _kind_rank(result):
+        raise TypeError(f"{argument}: got dtype {stored}, which cannot hold a {result} result")
+
+
+def check_out(name: str, out: View, shape: Shape, dtype: DType) -> None:
     check_writeable(out, f"the output of {name}")
     if out.layout.shape != shape:
         raise ValueError(f"the output of {name}: got shape {out.layout.shape}, expected {shape}")
-    if _kind_rank(out.layout.dtype) < _kind_rank(dtype):
-        raise TypeError(f"the output of {name}: got dtype {out.layout.dtype}, which cannot hold a {dtype} result")
+    check_kind(f"the output of {name}", out.layout.dtype, dtype)
 
 
 def safe_from(source: View, outputs: Sequence[View]) -> View:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from numpy.exceptions import AxisError
@@ -20,7 +20,7 @@ from ...kernels.layout import Layout, Shape
 from ...kernels.math import functions
 from ...kernels.skeletons import folds
 from ...kernels.skeletons.map import Map
-from ...kernels.skeletons.reduce import POSITION, Reduction, Totals, count_chunks
+from ...kernels.skeletons.reduce import POSITION, Fold, Reduction, Totals, count_chunks
 from .operands import check_dtype
 from .values import is_whole
 
@@ -103,10 +103,21 @@ def accumulator(dtype: DType) -> DType:
     return INT32 if dtype == BOOL else arithmetic(dtype)
 
 
+_FOLDS: dict[str, Callable[[DType], Fold]] = {
+    "sum": folds.sums,
+    "mean": folds.sums,
+    "prod": folds.products,
+    "min": partial(folds.extreme, largest=False),
+    "max": partial(folds.extreme, largest=True),
+    "any": folds.either,
+    "all": folds.products,
+}
+
+
 def combining(kind: str, element: Callable[[Trace], Value], result: DType) -> Reduction:
-    """A "sum", "mean", "min" or "max" of traced elements, stored as `result`."""
+    """A "sum", "mean", "prod", "min", "max", "any" or "all" of traced elements, stored as `result`."""
     total = accumulator(result)
-    fold = folds.sums(total) if kind in ("sum", "mean") else folds.extreme(total, kind == "max")
+    fold = _FOLDS[kind](total)
 
     def finish(trace: Trace, totals: Totals, length: Value) -> None:
         trace.table(result).store(totals[0] / cast(length, total) if kind == "mean" else totals[0])
@@ -220,6 +231,10 @@ def _limits(stored: DType) -> Reduction:
 
     fold = folds.together(*(folds.extreme(accumulator(stored), largest) for largest in (False, True)))
     return Reduction(lambda trace: [trace.stream(stored).load()] * 2, fold, finish)
+
+
+def limits_on_device(view: View) -> list[View]:
+    return reduce(_limits(view.layout.dtype), [view], tuple(range(len(view.layout.shape))))
 
 
 def limits(view: View) -> tuple[int, int]:

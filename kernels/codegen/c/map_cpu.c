@@ -26,6 +26,18 @@ KERNEL {
 #else
         const int whole = 0;
 #endif
+#if HAS_RARE
+        /* Lanes are tested before any is written, since the output may be the input. */
+        flag is_rare = 0;
+        SHORT_SIMD for (int lane = 0; lane < count; lane++) {
+            $find_rare
+        }
+        if (!is_rare) {
+            SIMD for (int lane = 0; lane < count; lane++) {
+                $usual_body
+            }
+        } else
+#endif
         BODY_SIMD for (int lane = whole; lane < count; lane++) {
             $body
             NO_AUTO_VECTORS

@@ -1,0 +1,150 @@
+"""How NumPy's own functions reach `tercet.numpy`, which lies above Matrix and announces itself here.
+
+On host memory NumPy does the work itself and gives an ndarray, as programs have always been able to rely on. The
+exceptions are the operators' ufuncs, which `Matrix.__array_ufunc__` keeps. On any other device it cannot, so the call
+goes to Tercet's function of the same name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ..devices.runtime.view import ViewOwner, unwrap
+from ..kernels.ir.names import numpy_name
+from .ops.values import MAX_AXES
+
+#: `import tercet` puts the real module here.
+namespace = ModuleType("tercet.numpy")
+
+#: What to write for some of the things that `tercet.numpy` lacks.
+_INSTEAD = {
+    name: advice
+    for names, advice in {
+        "append insert block dstack r_ c_": "concatenate or stack",
+        "delete compress extract": "an index with a mask",
+        "flipud fliplr rot90": "flip",
+        "hsplit vsplit dsplit": "split with axis=",
+        "put putmask place copyto fill_diagonal": "m[index] = values",
+        "median percentile quantile partition": "sort and an index",
+        "argpartition": "argsort",
+        "nansum nanmean nanmax nanmin nanstd nanvar nanprod": "where with isnan, and then the reduction",
+        "average": "sum(x * weights) / sum(weights)",
+        "ptp": "max(x) - min(x)",
+        "inner vdot": "tensordot or vecdot",
+        "kron cross": "einsum",
+        "select piecewise choose heaviside": "where",
+        "digitize histogram interp": "searchsorted",
+        "flatnonzero argwhere": "nonzero",
+        "divmod": "// and %",
+        "float_power cbrt": "power",
+        "deg2rad rad2deg radians degrees": "a product with pi / 180 or its inverse",
+        "fmax fmin": "maximum or minimum, in which NaN wins",
+        "convolve correlate": "tercet.nn.Conv2d",
+        "vectorize apply_along_axis": "@tercet.kernel",
+        "random": "Matrix.normal or Matrix.uniform",
+        "int16 uint16": "int32",
+        "uint32 uint64": "int64",
+    }.items()
+    for name in names.split()
+}
+#: NumPy makes these arrays through a Matrix only when that is given as `like=`.
+_MAKERS = frozenset({"arange", "array", "asarray", "empty", "eye", "full", "identity", "ones", "tri", "zeros"})
+#: NumPy's functions call a method of their own name if there is one, and would then no longer give an ndarray.
+_with_methods = {"around"}
+#: Its `__array_function__` runs a function's own implementation.
+_NDARRAY = np.empty(0)
+
+
+class HostMemoryError(TypeError):
+    """NumPy asked for the memory of a Matrix that is on another device."""
+
+
+def instead_of(name: str) -> str:
+    advice = f"write {_INSTEAD[name]}, or " if name in _INSTEAD else ""
+    return f"tercet.numpy has no {name}; {advice}copy to the host with .numpy() and use NumPy there"
+
+
+def method(name: str) -> Callable[..., Any]:
+    """A method of Matrix that is the function of the same name."""
+
+    def call(self: ViewOwner, *args: Any, **kwargs: Any) -> Any:
+        return getattr(namespace, name)(self, *args, **kwargs)
+
+    call.__name__, call.__qualname__, call.__doc__ = name, f"Matrix.{name}", f"`tercet.numpy.{name}` of this Matrix."
+    _with_methods.add(name)
+    return call
+
+
+def _find(name: str | None) -> Any:
+    found: Any = namespace
+    for part in name.split(".") if name else [""]:
+        found = getattr(found, part, None)
+    return found
+
+
+def matrices_in(items: Sequence[Any], depth: int = 0) -> Iterator[Any]:
+    """Each Matrix in nested lists and tuples."""
+    if depth > MAX_AXES + 1:
+        raise ValueError(f"got lists nested more than {MAX_AXES} deep, expected at most {MAX_AXES} axes")
+    # A long row of numbers is passed over at C's speed.
+    if any(issubclass(kind, ViewOwner | list | tuple) for kind in set(map(type, items))):
+        for item in items:
+            if isinstance(item, ViewOwner):
+                yield item
+            elif isinstance(item, list | tuple):
+                yield from matrices_in(item, depth + 1)
+
+
+def _is_numpys_work(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return all(unwrap(item).device.info.memory == "host" for item in matrices_in([*args, *kwargs.values()]))
+
+
+def _refuse(name: str) -> NoReturn:
+    raise TypeError(f"NumPy cannot work on this device's memory, and {instead_of(name)}") from None
+
+
+def _shared(item: Any) -> Any:
+    return (
+        tuple(map(_shared, item)) if type(item) is tuple else np.asarray(item) if isinstance(item, ViewOwner) else item
+    )
+
+
+def call_ufunc(ufunc: np.ufunc, form: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    """`form` is "__call__", or a method of the ufunc such as "at"."""
+    if _is_numpys_work(inputs, options):
+        return getattr(ufunc, form)(*map(_shared, inputs), **{key: _shared(item) for key, item in options.items()})
+    if "out" in options:
+        options["out"] = options["out"][0]
+    function = getattr(_find(numpy_name(ufunc)) or _refuse(ufunc.__name__), form, None)
+    return (function or _refuse(f"{ufunc.__name__}.{form}"))(*inputs, **options)
+
+
+class _WithoutMethods:
+    def __init__(self, matrix: Any) -> None:
+        self._matrix = matrix
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return self._matrix.__array__(dtype, copy)
+
+
+def call_function(like: ViewOwner, function: Any, types: Sequence[type], args: Any, kwargs: dict[str, Any]) -> Any:
+    if not all(issubclass(kind, ViewOwner | np.ndarray) for kind in types):
+        return NotImplemented
+    name = numpy_name(function)
+    if name in _MAKERS:
+        return _find(name)(*args, **kwargs | {"device": unwrap(like).device})
+    if unwrap(like).device.info.memory == "host" and _is_numpys_work(args, kwargs):
+        if name in _with_methods and isinstance(first := args[0] if args else kwargs.get("a"), ViewOwner):
+            hidden = _WithoutMethods(first)
+            args, kwargs = ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"a": hidden})
+    elif (own := _find(name)) is not None:
+        return own(*args, **kwargs)
+    try:
+        # Some need no memory, such as `np.shape`, or only methods that a Matrix has.
+        return _NDARRAY.__array_function__(function, (), args, kwargs)
+    except HostMemoryError:
+        _refuse(name or function.__name__)
