@@ -40,7 +40,7 @@ class Buffer(NamedTuple):
 
     def __reduce_ex__(self, _: object) -> NoReturn:
         # A copy of the handle beside the old address would write to memory that it does not own.
-        raise TypeError("device memory cannot be pickled or deep-copied; copy an optimizer through its state_dict()")
+        raise TypeError("device memory cannot be pickled or deep-copied; a Matrix, a layer or an optimizer can")
 
 
 class Pointers(Sequence[Buffer]):

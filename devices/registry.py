@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import importlib
 import os
 import re
@@ -9,12 +10,12 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from .backends.cpu import MAX_THREADS, CpuDevice
 from .backends.evaluator import NumpyDevice
 from .protocol import Device, DeviceError
-from .reproducible import without_gemm
+from .reproducible import WithoutGemm, without_gemm
 from .runtime.checks import check_count
 
 #: A back end gives one function for each of its devices, which opens it; or it raises `DeviceError`.
@@ -82,8 +83,30 @@ def open_device(backend: str, index: int = 0) -> Device:
             except MemoryError as error:
                 # Other programs have filled it, so that it cannot even run the probe.
                 raise DeviceError(f"it has no free memory ({error})") from None
+            copyreg.pickle(type(_opened[backend, index]), pickled_by_name)
             _limit_threads()
         return _opened[backend, index]
+
+
+def pickled_by_name(device: Device) -> tuple[Any, ...]:
+    """A device is pickled as its name, and the process that reads it opens its own device of that name."""
+    for (backend, index), opened in list(_opened.items()):
+        if opened.info is device.info:
+            return _reopen, (f"{backend}:{index}", type(device) is WithoutGemm)
+    raise TypeError(
+        f"cannot pickle anything on device {device}, which another process could not open; "
+        f"first move it to a device that get_device gives by name"
+    )
+
+
+def _reopen(name: str, reproducible: bool) -> Device:
+    try:
+        return get_device(name, reproducible=reproducible)
+    except DeviceError as error:
+        raise DeviceError(f"cannot unpickle what was on {name}, since {error}") from None
+
+
+copyreg.pickle(WithoutGemm, pickled_by_name)
 
 
 def opened_devices() -> list[Device]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ..devices.interop.foreign import is_device_array, view_of
 from ..devices.protocol import Device
-from ..devices.registry import get_device
+from ..devices.registry import get_device, pickled_by_name
 from ..devices.runtime.checks import check_flag, check_same_device, check_shape, check_writeable
 from ..devices.runtime.memory import as_host_array, dense_copy, download, fill, read_number
 from ..devices.runtime.view import View, ViewOwner, allocate
@@ -471,8 +471,10 @@ class Matrix(ViewOwner):
 
     __copy__ = __deepcopy__
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a Matrix cannot be pickled; copy its values with .numpy()")
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its values and its device's name. As in NumPy, a view comes back with memory of its own."""
+        pickled_by_name(self.device)
+        return _unpickle, (type(self), self.numpy(), self.device), getattr(self, "__dict__", None)
 
 
 class Parameter(Matrix):
@@ -511,6 +513,10 @@ class Parameter(Matrix):
 
     __copy__ = __deepcopy__
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        make, arguments, attributes = super().__reduce__()
+        return make, arguments, (attributes, {"_grad": self.grad})
+
 
 _new = object.__new__
 
@@ -518,6 +524,12 @@ _new = object.__new__
 def wrap(view: View) -> Matrix:
     matrix = _new(Matrix)
     matrix._view = view
+    return matrix
+
+
+def _unpickle(kind: type[Matrix], values: Array, device: Device) -> Matrix:
+    matrix = _new(kind)
+    matrix._view = from_values(device, values, None)
     return matrix
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, update_wrapper
+from types import FunctionType
 from typing import Any, overload
 
 import numpy as np
@@ -184,6 +186,24 @@ class FusedKernel:
 
     def __repr__(self) -> str:
         return f"<{self._operation.name}>"
+
+    def __deepcopy__(self, _: object = None) -> FusedKernel:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By its name in its module, as a function is pickled; without one, as its function."""
+        names = vars(sys.modules.get(self.__module__, sys))
+        name = next((name for name, value in list(names.items()) if value is self), None)
+        function = self._function
+        if name is not None and self.__module__ != "__main__":
+            return name
+        if name is not None and isinstance(function, FunctionType) and names.get(function.__name__) is not function:
+            # joblib's workers do not import the script, so they need the function itself. `pickle` looks for that
+            # under its qualified name, which the decorator has taken over.
+            function.__qualname__ = f"{name}.__wrapped__"
+        return FusedKernel, (function, self._reduce)
 
 
 @overload

@@ -13,7 +13,6 @@ from ..devices.registry import host_device
 from ..devices.runtime.checks import check_count, check_number
 from ..kernels.dtypes import FLOAT64, FLOATS
 from ..matrix.matrix import Matrix
-from ..matrix.user_kernel import FusedKernel
 from .layer import Layer, reseed
 from .losses import Loss
 
@@ -74,10 +73,10 @@ def check_gradients(
 
 
 def _copy_of(layer: Layer | Loss) -> Layer | Loss:
-    """Devices and kernels that it keeps hold compiled code, which cannot be copied and need not be."""
+    """Devices that it keeps hold compiled code, which cannot be copied and need not be."""
     owners: list[object] = [*layer.layers().values()] if isinstance(layer, Layer) else [layer]
     items = [item for owner in owners for item in vars(owner).values()]
-    kept = [x for x in items if isinstance(x, FusedKernel) or isinstance(getattr(x, "info", None), DeviceInfo)]
+    kept = [x for x in items if isinstance(getattr(x, "info", None), DeviceInfo)]
     return copy.deepcopy(layer, {id(item): item for item in kept})
 
 

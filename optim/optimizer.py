@@ -248,6 +248,24 @@ class Optimizer(Rule, Checkpointed):
         check_collection(grads, "grads")
         return list(grads)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For `pickle` and `deepcopy`. The stepper holds addresses and compiled code, so it is made anew from data."""
+        if self._communicator is not None:
+            raise TypeError("an optimizer with a communicator cannot be pickled or copied; use its state_dict()")
+        entries = [(parameter.name, parameter.array, parameter.group) for parameter in self._stepper.parameters]
+        return vars(self) | {"_stepper": (entries, Optimizer.state_dict(self))}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        entries, saved = attributes["_stepper"]
+        vars(self).update(attributes, _stepper=Stepper(type(self)))
+        self._stepper.add([ParameterEntry(*entry) for entry in entries], self._conditions)
+        Optimizer.load_state_dict(self, saved)
+
+    def __copy__(self) -> Optimizer:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     def __getattr__(self, name: str) -> Any:
         if name not in self.__dict__.get("_defaults", ()):
             raise AttributeError(f"{type(self).__name__} has no attribute or option {name!r}")

@@ -43,5 +43,8 @@ class StepResult:
         self._fetch()
         return self._skipped
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return StepResult, (self.grad_norm, None, self.skipped)
+
     def __repr__(self) -> str:
         return f"StepResult(grad_norm={self.grad_norm}, skipped={self.skipped})"

@@ -89,5 +89,9 @@ class LossScaler:
         loaded._good_steps = check_count(state_dict["good_steps"], "good_steps")
         vars(self).update(vars(loaded))
 
+    def __getstate__(self) -> dict[str, Any]:
+        self._settle()
+        return vars(self) | {"_unsettled": {}}
+
     def __repr__(self) -> str:
         return f"LossScaler(scale={self._settle()})"

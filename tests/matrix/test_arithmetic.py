@@ -42,8 +42,6 @@ def assert_does_as_numpy(theirs, *operands, ours=None):
             expected = theirs(*(x.copy() if isinstance(x, np.ndarray) else x for x in operands))
             if expected.dtype == "int16":
                 expected = theirs(*(np.asarray(x, "int32") for x in operands))
-        if theirs.__name__.endswith(("floordiv", "mod")) and expected.dtype.kind == "f":
-            raise TypeError
     except (TypeError, OverflowError) as error:
         with pytest.raises(TypeError if isinstance(error, TypeError) else (OverflowError, TypeError)):
             (ours or theirs)(*matrices)
@@ -159,12 +157,12 @@ def test_other_ufuncs_are_left_to_numpy():
     [
         (lambda m: m + m.T, ValueError, r"add: got shapes \(2, 3\) and \(3, 2\), which do not broadcast"),
         (lambda m: m + 2**31, OverflowError, "got 2147483648, which does not fit in int32"),
-        (lambda m: operator.add(m, [1, 2, 3]), TypeError, "operand 2 of add: got list"),
+        (lambda m: operator.add(m, ["1", "2", "3"]), TypeError, "operand 2 of add"),
         (lambda m: m + 1j, TypeError, "unsupported operand"),
         (lambda m: m + np.ones(3, "complex64"), TypeError, "operand 2 of add: got complex64"),
         (lambda m: m + np.ma.masked_array(1), TypeError, "masked"),
         (lambda m: m**-1, ValueError, "exponent -1 for integers"),
-        (lambda m: m * 0.5 // 2, TypeError, "floor_divide: got float64 operands"),
+        (lambda m: m * 0.5 << 2, TypeError, "left_shift: got float64"),
         (lambda m: (m > 0) - (m > 1), TypeError, "only bool operands"),
         (lambda m: tercet.exp(1.0), TypeError, "only numbers"),
         (lambda m: tercet.add(1, 2, out=m), TypeError, "only numbers"),

@@ -217,7 +217,7 @@ def test_a_reversed_view_is_kept_from_torch(torch):
 @on("pocl", "cuda")
 def test_device_memory_reaches_numpy_only_as_a_copy_that_was_asked_for(device):
     matrix, array = pair(device, (4, 6))
-    for call in (np.asarray, np.sin):
+    for call in (np.asarray, np.array):
         with pytest.raises(TypeError, match=rf"device {device} shares no memory with NumPy.*\.numpy\(\)"):
             call(matrix)
     with pytest.raises(BufferError, match=r"\.numpy\(\)"):

@@ -1,7 +1,6 @@
 """Making a Matrix or a Parameter, printing one, and what it asks of its device."""
 
 import copy
-import pickle
 import tracemalloc
 import weakref
 from dataclasses import replace
@@ -60,7 +59,6 @@ def test_filled(dtype):
         (lambda: Matrix.zeros((2**40, 2**40)), MemoryError, "cannot allocate"),
         (lambda: Parameter([1, 2]), TypeError, "the dtype of a Parameter: got int64"),
         (lambda: Parameter.zeros(2, "int32"), TypeError, "dtype: got int32"),
-        (lambda: pickle.dumps(Matrix(1)), TypeError, r"\.numpy\(\)"),
         (lambda: hash(Matrix(1)), TypeError, "unhashable"),
     ],
 )

@@ -142,17 +142,13 @@ def test_numbers_of_any_type_are_options(lr):
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
 @pytest.mark.parametrize("kind", [np.array, lambda array: Matrix(array, device="numpy")], ids=["ndarray", "Matrix"])
-def test_a_copy_is_independent_or_refused(clone, kind, monkeypatch):
+def test_a_copy_is_independent(clone, kind, monkeypatch):
     """Copies of buffers that kept their addresses would step the original."""
     monkeypatch.setenv("TERCET_DEVICE", "numpy")
     p, grads = kind(normal(0)), gradients(2)
     opt = Adam([p], lr=0.05)
-    try:
-        twin, twin_opt = clone((p, opt))
-    except TypeError:
-        pass
-    else:
-        twin_opt.step([grads[0]])
-        assert_same_bits(np.asarray(twin), train("numpy", normal(0), grads[:1], lr=0.05))
+    twin, twin_opt = clone((p, opt))
+    twin_opt.step([grads[0]])
+    assert_same_bits(np.asarray(twin), train("numpy", normal(0), grads[:1], lr=0.05))
     opt.step([grads[1]])
     assert_same_bits(np.asarray(p), train("numpy", normal(0), grads[1:], lr=0.05))
