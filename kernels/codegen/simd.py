@@ -22,10 +22,11 @@ _LONGEST = 400
 _BYTES_AHEAD = 512
 
 
-def suits(nodes: Collection[Value], streams: Collection[Stream]) -> bool:
+def suits(nodes: Collection[Value], streams: Collection[Stream], is_long_chain: bool) -> bool:
     """Whether these nodes, which change with every element, all have a vector form and gain from it."""
     sizes = {stream.dtype.itemsize for stream in streams}
-    gains = min(sizes) < 4 or any(node.op in _SLOW for node in nodes)
+    # A polynomial that ends in a divide gains more from the loops of stages.py.
+    gains = min(sizes) < 4 or any(node.op == "sqrt" or (node.op == "div" and not is_long_chain) for node in nodes)
     return gains and max(sizes) < 8 and len(nodes) <= _LONGEST and all(map(_has_vector_form, nodes))
 
 

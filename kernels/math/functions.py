@@ -61,6 +61,11 @@ def sign(x: Value) -> Value:
     return where(x > 0, 1, where(x < 0, -1, x))
 
 
+def _limited(x: Value, low: float, high: float) -> Value:
+    """NaN stays."""
+    return where(x > high, high, where(x < low, low, x))
+
+
 def exp(operand: Operand) -> Value:
     return exp_of_pair(to_float(operand), None)
 
@@ -70,7 +75,7 @@ def expm1(operand: Operand) -> Value:
     form = FORMATS[x.dtype]
     # Below the first limit the result rounds to -1, and at the second it has overflowed.
     low, high = -0.7 * (form.mantissa + 3), float(LN2 * (form.bias + 1)) + 0.1
-    n, r, r_low = _reduce_by_ln2(where(x > high, high, where(x < low, low, x)), None)
+    n, r, r_low = _reduce_by_ln2(_limited(x, low, high), None)
     reduced, half = r + (r_low + _exp_tail(r)), power_of_two(n - 1, x)
     return where(x == 0, x, where(n == 0, reduced, 2 * ((half - 0.5) + half * reduced)))
 
@@ -78,7 +83,7 @@ def expm1(operand: Operand) -> Value:
 def exp2(operand: Operand) -> Value:
     x = to_float(operand)
     limit = 2.0 * FORMATS[x.dtype].bias
-    x = where(x > limit, limit, where(x < -limit, -limit, x))
+    x = _limited(x, -limit, limit)
     return exp_of_pair(*pair_product((x, 0 * x), as_pair(LN2, x)))
 
 
@@ -152,7 +157,7 @@ def power(base: Operand, exponent: Operand) -> Value:
     log_high, log_low = _log_pair(size)
     # Beyond this any base but 1 overflows or underflows, and the exact product would overflow first.
     limit = 2.0 ** (form.mantissa + 16)
-    bounded = where(y > limit, limit, where(y < -limit, -limit, y))
+    bounded = _limited(y, -limit, limit)
     high, low = exact_product(log_high, bounded)
     result = exp_of_pair(high, low + log_low * bounded)
     result = where((size == 0) | (size == math.inf), where((size == 0) == (y < 0), math.inf, 0 * abs(bounded)), result)
@@ -208,12 +213,13 @@ def exp_of_pair(x: Value, x_low: Value | None, halved: bool = False) -> Value:
     limit = 0.7 * (form.bias + form.mantissa + 2)
     if x_low is not None:
         x_low = where(abs(x) > limit, 0, x_low)
-    n, r, r_low = _reduce_by_ln2(where(x > limit, limit, where(x < -limit, -limit, x)), x_low)
+    n, r, r_low = _reduce_by_ln2(_limited(x, -limit, limit), x_low)
     high, low = exact_sum(_one(r), r)
     mantissa = high + (low + (r_low * high + _exp_tail(r)))
-    n = n - 1 if halved else n
-    # Two factors, because 2**n alone may be out of range while the result is not.
-    return mantissa * power_of_two(n >> 1, x) * power_of_two(n - (n >> 1), x)
+    # Two factors, because 2**n alone may be out of range while the result is not. Each takes half of both biases.
+    biased = n + (2 * form.bias - halved)
+    first = biased >> 1
+    return mantissa * bitcast(first << form.mantissa, x.dtype) * bitcast(biased - first << form.mantissa, x.dtype)
 
 
 def _split_exponent(x: Value) -> Pair:

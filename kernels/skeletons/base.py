@@ -1,4 +1,4 @@
-"""What the three skeletons share: a finished trace, its kernels, and the plan of a launch."""
+"""What the skeletons share: a finished trace, its kernels, and the plan of a launch."""
 
 from __future__ import annotations
 

@@ -25,11 +25,11 @@ from .map import CHUNK, Leaves, declare_arrays
 
 #: The most steps of a task in one launch on a GPU. Drivers end longer loops, and llvmpipe does so silently.
 MOST_STEPS = 4096
-_STRIP = 1024
+_STRIP = 4096
 _EVALUATOR_ELEMENTS = 1 << 18
 
-#: Runs a whole launch with NumPy's own functions, from the addresses, the tasks, the steps and the columns.
-Shortcut = Callable[[Sequence[int], int, int, int], None]
+#: Runs a whole launch with NumPy's own functions, from the addresses and the scalars, which are all int64.
+Shortcut = Callable[[Sequence[int], list[int]], None]
 
 
 class LoopTrace(Trace):
@@ -42,6 +42,8 @@ class LoopTrace(Trace):
         self.column: Value | int = column if has_columns else 0
         #: Where it holds, the task ends. It is tested before `skip`, which ends only the step; neither has the column.
         self.stop: Value | None = None
+        #: A hint: an array, and the offset of columns that a later step will use. It need not be in range.
+        self.prefetch: tuple[Table, Value] | None = None
         self.writes: list[tuple[Table, Value, Value]] = []
 
     def write(self, table: Table, offset: Value, value: Value) -> None:
@@ -49,7 +51,10 @@ class LoopTrace(Trace):
 
 
 class Loop(Definition):
-    """The settings of a launch are the numbers of tasks, steps and columns."""
+    """The settings of a launch are the numbers of tasks, steps and columns.
+
+    Its kernels' variant is for a multiple of 16 columns.
+    """
 
     trace: LoopTrace
 
@@ -59,7 +64,7 @@ class Loop(Definition):
         self.shortcut = shortcut
 
     def _new_kernel(self, strided: tuple[bool, ...], variant: bool) -> Kernel:
-        return _LoopKernel(self)
+        return _LoopKernel(self, variant)
 
     def plan_one(
         self, layouts: Sequence[Layout], settings: tuple[int, ...], schedule: Schedule
@@ -69,14 +74,16 @@ class Loop(Definition):
             return None
         width = min(columns, _STRIP) if schedule == "cpu" else 1
         per_group = max(CHUNK // (steps * width), 1) if schedule == "cpu" else GROUP_SIZE["gpu"]
-        groups = -(-tasks * -(-columns // width) // per_group)
+        is_cpu = schedule == "cpu"
+        groups = -(-tasks // per_group) * -(-columns // width) if is_cpu else -(-tasks * columns // per_group)
         job = Job(groups, (*settings, width, per_group), ())
         launch = Launch([job], len(self.trace.slots), tasks * steps * (columns + 2), steps if schedule == "gpu" else 0)
-        return PlannedLaunch(self.kernel(), launch, [0])
+        return PlannedLaunch(self.kernel(None, is_cpu and columns % 16 == 0), launch, [0])
 
 
 class _LoopKernel(Kernel):
-    def __init__(self, definition: Loop) -> None:
+    def __init__(self, definition: Loop, in_sixteens: bool) -> None:
+        self._in_sixteens = in_sixteens
         self._trace, self._shortcut = (trace := definition.trace), definition.shortcut
         self._exits = [(x, word) for x, word in ((trace.stop, "break"), (trace.skip, "continue")) if x is not None]
         self._written = [value for _, offset, stored in trace.writes for value in (offset, stored)]
@@ -85,9 +92,11 @@ class _LoopKernel(Kernel):
 
     def source(self, dialect: str, schedule: Schedule) -> str:
         trace, printer = self._trace, Printer(dialect)
+        hints = [trace.prefetch] if trace.prefetch and dialect == "c" else []
+        nodes = ordered([*self._nodes, *(offset for _, offset in hints)])
         by_step: set[Value] = set()
         by_column: set[Value] = set()
-        for node in self._nodes:
+        for node in nodes:
             if node.op in ("variable", "gather") or not by_step.isdisjoint(node.args):
                 by_step.add(node)
             if node is trace.column or not by_column.isdisjoint(node.args):
@@ -100,9 +109,11 @@ class _LoopKernel(Kernel):
             left -= set(needed)
         holes = {
             "arrays": declare_arrays(trace.slots, ()),
-            "per_job": printer.declare(node for node in self._nodes if node not in by_step),
-            "per_step": per_step + printer.declare(node for node in self._nodes if node in left),
-            "body": printer.declare(node for node in self._nodes if node in by_column)
+            "per_job": printer.declare(node for node in nodes if node not in by_step),
+            "per_step": per_step
+            + printer.declare(node for node in nodes if node in left)
+            + [f"FETCH_COLUMNS(a{table.index}, {printer.name(offset)})" for table, offset in hints],
+            "body": printer.declare(node for node in nodes if node in by_column)
             + [
                 printer.store(f"a{table.index}[{printer.name(offset)}]", stored_type(table.dtype), value)
                 for table, offset, value in trace.writes
@@ -112,6 +123,8 @@ class _LoopKernel(Kernel):
             "FLOAT64": self.needs_float64,
             "GROUP": GROUP_SIZE[schedule],
             "ARRAYS": len(trace.slots),
+            "HAS_STEPS": trace.step in by_step,
+            "IN_SIXTEENS": self._in_sixteens and dialect == "c",
             "HAS_COLUMNS": trace.has_columns,
         }
         return printer.fill(["loop.c"], defines, holes)
@@ -119,7 +132,7 @@ class _LoopKernel(Kernel):
     def evaluate(self, launch: Launch, addresses: Sequence[int], scalars: bytes) -> None:
         trace, (tasks, steps, columns) = self._trace, launch.jobs[0].words[:3]
         if self._shortcut is not None:
-            self._shortcut(addresses, tasks, steps, columns)
+            self._shortcut(addresses, np.frombuffer(scalars, INT64).tolist())
             return
         leaves, body = Leaves(trace, (), addresses, scalars), Evaluator(self._written)
         exits = [(Evaluator([condition]), word) for condition, word in self._exits]

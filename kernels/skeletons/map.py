@@ -11,6 +11,7 @@ import numpy as np
 from ..codegen import simd
 from ..codegen.dialects import stored_type, value_type
 from ..codegen.render import Printer
+from ..codegen.stages import Stages
 from ..dtypes import FLOAT64, Array
 from ..ir.evaluate import Evaluator, gather, raw_array
 from ..ir.graph import Value, is_rare, ordered
@@ -172,12 +173,26 @@ class _MapKernel(Kernel):
         }
         rare = [] if peaks else list(dict.fromkeys(node.args[0] for node in varying if is_rare(node)))
 
-        def usual(roots: Iterable[Value]) -> list[str]:
-            return printer.declare((n for n in ordered(roots, usual=True) if frequency[n] == PER_ELEMENT), usual=True)
+        def usual(roots: Iterable[Value]) -> list[Value]:
+            return [node for node in ordered(roots, usual=True) if frequency[node] == PER_ELEMENT]
 
-        holes["find_rare"] = usual(rare) + [f"is_rare |= {printer.name(condition)};" for condition in rare]
-        holes["usual_body"] = usual(value for _, value in self._map.outputs) + stores(Stream, "lane") if rare else []
-        has_vectors = dialect == "c" and is_long and not rare and simd.suits(varying, self._map.streams)
+        results = [value for _, value in self._map.outputs]
+        stages = Stages(usual(results), results, usual=True)
+        has_vectors = (
+            dialect == "c" and is_long and not rare and simd.suits(varying, self._map.streams, stages.are_several)
+        )
+        is_staged = dialect == "c" and stages.are_several and not peaks and not has_vectors
+        holes["find_rare"] = printer.declare(usual(rare), usual=True) + [
+            f"is_rare |= {printer.name(condition)};" for condition in rare
+        ]
+        holes["early_loops"] = stages.early_loops(printer) if is_staged else []
+        if is_staged:
+            holes["usual_body"] = stages.last_body(printer) + stores(Stream, "lane")
+            holes["open"] += [f"FETCH_AHEAD({stored_type(s.dtype)}, {s.index})" for s, flag in streams if not flag]
+        else:
+            holes["usual_body"] = printer.declare(usual(results), usual=True) + stores(Stream, "lane") if rare else []
+        if is_staged and not rare:
+            holes["body"] = []
         loops = self._vector_loops(printer, varying, late, carried) if has_vectors else ([], [])
         holes["vector_body"], holes["vector_late_body"] = loops
         unstaged_lanes = BLOCK if any(self._strided) or self._map.is_positional else CHUNK
@@ -189,11 +204,13 @@ class _MapKernel(Kernel):
             "WALKS": 2 + trace.settings,
             "CHUNK": CHUNK,
             "BLOCK": BLOCK,
-            "LANES": 4 if schedule == "gpu" else BLOCK if widened else unstaged_lanes,
+            "LANES": 4 if schedule == "gpu" else BLOCK if widened or is_staged else unstaged_lanes,
             # Unrolling a long body gains nothing, and takes seconds to compile.
             "BODY_SIMD": "SIMD" if len(varying) <= _UNROLLED_BODY else "SHORT_SIMD",
             "PEAKS": len(peaks),
             "HAS_RARE": bool(rare),
+            "USUAL_SIMD": "STAGE_SIMD" if is_staged else "SIMD",
+            "IS_STAGED": is_staged,
             "GATHERS": any(node.op == "gather" and frequency[node] == PER_ELEMENT for node in nodes),
         }
         if not has_vectors:

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..codegen.dialects import stored_type, value_type
 from ..codegen.render import Printer
+from ..codegen.stages import Stages
 from ..dtypes import FLOAT64, INT64, Array
 from ..ir.evaluate import Evaluator, raw_array
 from ..ir.graph import Value, ordered
@@ -142,6 +143,8 @@ class _ReduceKernel(Kernel):
         reduce, printer = self._reduce, Printer(dialect)
         nodes = ordered(reduce.loaded)
         frequency = frequencies(nodes)
+        varying = [node for node in nodes if frequency[node] != PER_JOB]
+        stages = Stages(varying, reduce.loaded) if dialect == "c" else None
         fields = [(value_type(value.dtype), n) for n, value in enumerate(reduce.identity)]
 
         def totals(values: Totals) -> str:
@@ -157,8 +160,9 @@ class _ReduceKernel(Kernel):
             "arrays": declare_arrays(reduce.trace.slots, self._strided),
             "per_job": printer.declare(node for node in nodes if frequency[node] == PER_JOB),
             "open": [access("READ", stream, flag) for stream, flag in zip(reduce.streams, self._strided)],
+            "early_loops": stages.early_loops(printer) if stages else [],
             "load": [
-                *printer.declare(node for node in nodes if frequency[node] != PER_JOB),
+                *(stages.last_body(printer) if stages else printer.declare(varying)),
                 f"const totals element = {totals(reduce.loaded)};",
             ],
             "finish": printer.declare(ordered(self._results))

@@ -75,7 +75,7 @@ def _sharing(data: Any, dtype: DType | None, device: Device | None) -> Matrix | 
 def asarray(
     a: Any, dtype: Any = None, order: str | None = None, *, device: DeviceName = None, copy: bool | None = None
 ) -> Matrix:
-    """Host data goes to the "auto" device, unless `device` is given. Memory that the device can use is shared."""
+    """A Matrix, sharing memory where it can. Host data goes to the "auto" device, unless `device` is given."""
     if isinstance(a, Matrix) and dtype is None and device is None and order is None and not copy:
         return a
     check_choice(order, "order", ORDERS)
@@ -145,6 +145,8 @@ def as_arrays(name: str, items: Sequence[Any], *, keep_numbers: bool = False) ->
 
 def beside(values: Any, other: Matrix, dtype: Any = None) -> Matrix:
     """Indices, counts or values to assign. Unlike operands, these may come from the host for any device."""
+    if isinstance(values, Matrix) and values.device is other.device:
+        return asarray(values, dtype)
     if is_device_array(values):
         return asarray(as_arrays("the call", [other, values])[1], dtype)
     return asarray(values, dtype, device=other.device)

@@ -123,7 +123,7 @@ def _product(a: _Term, b: _Term, needed: set[str]) -> _Term:
 
 
 def einsum(*operands: Any, out: Any = None, dtype: Any = None, optimize: Any = False) -> Matrix:
-    """The operands are multiplied in pairs, the smallest result first, whatever `optimize` says. It is never a view."""
+    """A sum of products, never a view. Operands meet in pairs, the smallest result first, whatever `optimize` is."""
     if len(operands) < 2 or len(operands) > 2 * _MOST_OPERANDS + 1:
         raise ValueError(f"einsum: got {len(operands)} arguments, expected subscripts and 1 to {_MOST_OPERANDS} arrays")
     subscripts, given = (operands[0], operands[1:]) if isinstance(operands[0], str) else _from_lists(operands)

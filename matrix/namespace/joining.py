@@ -73,7 +73,7 @@ def _repeated(a: Matrix, axis: int, count: int, *, is_inner: bool) -> Matrix:
 
 
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Matrix:
-    """With a count for each element, the result's length has to be read, which waits for the device."""
+    """Copies of each element. With a count for each, adding those up waits for the device."""
     x, axis = with_axis(asarray(a), axis)
     if (shape := tuple(getattr(repeats, "shape", None) or np.shape(repeats))) in ((), (1,)):
         return _repeated(x, axis, shape_of(repeats, "repeats")[0], is_inner=True)
@@ -113,7 +113,7 @@ def _pairs(values: Any, rank: int, argument: str) -> Any:
 
 
 def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Matrix:
-    """The modes are "constant", "edge", "reflect", "symmetric" and "wrap"."""
+    """A copy with margins. The modes are "constant", "edge", "reflect", "symmetric" and "wrap"."""
     check_choice(mode, "mode", ("constant", "edge", "reflect", "symmetric", "wrap"))
     a = asarray(array)
     widths = [shape_of(pair, "pad_width") for pair in _pairs(pad_width, a.ndim, "pad_width")]

@@ -105,7 +105,7 @@ def linspace(
     *,
     device: DeviceName = None,
 ) -> Any:
-    """Between numbers, NumPy computes the values, since it does so in float64 and some devices have none."""
+    """Evenly spaced values. Between numbers NumPy computes them, since it uses float64, which some devices lack."""
     (num,) = shape_of(whole(num, "num"), "num")
     if isinstance(start, Matrix) or isinstance(stop, Matrix):
         start, stop = as_arrays("linspace", [start, stop], keep_numbers=True)

@@ -64,7 +64,7 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> Non
 
 
 def nonzero(a: Any) -> tuple[Matrix, ...]:
-    """The result's length has to be read, which waits for the device."""
+    """The indices of the elements that are not zero. Counting them waits for the device."""
     if not (a := asarray(a)).ndim:
         raise ValueError("a: got an array with no axes, expected at least one")
     return tuple(map(wrap, selection.nonzero(a._view)))
@@ -79,7 +79,7 @@ def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
 
 
 def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Matrix:
-    """The result's length has to be read, which waits for the device."""
+    """How often each whole number occurs. Finding the largest waits for the device."""
     x, *given = as_arrays("bincount", [x] if weights is None else [x, weights])
     if x.ndim != 1 or any(each.shape != x.shape for each in given):
         raise ValueError(f"bincount: got shapes {[each.shape for each in (x, *given)]}, expected vectors of one length")

@@ -105,7 +105,7 @@ def broadcast_to(array: Any, shape: Any) -> Matrix:
 
 
 def broadcast_arrays(*args: Any) -> tuple[Matrix, ...]:
-    """Those that had to be stretched are read-only."""
+    """Views of one shape. Those that had to be stretched are read-only."""
     arrays = as_arrays("broadcast_arrays", args) if args else []
     shape = operands.broadcast_shapes("broadcast_arrays", [a.shape for a in arrays])
     return tuple(a if a.shape == shape else a.broadcast_to(shape) for a in arrays)

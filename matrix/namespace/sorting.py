@@ -67,7 +67,7 @@ def unique(
     *,
     equal_nan: bool = True,
 ) -> Any:
-    """The result's length has to be read, which waits for the device."""
+    """The distinct values, sorted. Counting them waits for the device."""
     flat = (ar := asarray(ar)).reshape(-1)
     values = flat[((order := argsort(flat))._view,)]
     is_first = ones(flat.size, BOOL, device=ar.device)

@@ -96,8 +96,8 @@ class Ufunc:
         self._check_among(_SCATTERING, "at")
         name, target = f"{self.__name__}.at", asmatrix(a)
         check_writeable(target._view, f"the array of {name}")
-        kind = type(b) if type(b) in NUMBERS else (b := beside(b, target)).dtype
-        check_kind(f"the array of {name}", target.dtype, self._operation.result_dtype([target.dtype, kind]))
+        kind: Any = type(b) if type(b) in NUMBERS else (b := beside(b, target)).dtype
+        check_kind(f"the array of {name}", target.dtype, self._operation.result_dtype(target.dtype, kind))
         if indexing.is_basic(indices):
             view = target[indexing.with_ellipsis(indices)]
             apply(self._operation, [view, b], view)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 from ...devices.runtime.view import View
@@ -66,7 +66,8 @@ class Builtin(Operation):
         # So that `np.sin(x)` works inside a kernel too.
         graph.LIBRARY[f"numpy.{name}"] = function
 
-    def result_dtype(self, kinds: Sequence[Kind]) -> DType:
+    @lru_cache(maxsize=None, typed=True)  # noqa: B019
+    def result_dtype(self, *kinds: Kind) -> DType:
         return self._typing(self.name, kinds[self._conditions :])[1]
 
     def define(self, kinds: Sequence[Kind], outs: Sequence[DType] | None) -> TracedOperation:

@@ -17,7 +17,7 @@ from ...devices.runtime import faults, recording
 from ...devices.runtime.checks import check_same_device
 from ...devices.runtime.launch import launch
 from ...devices.runtime.memory import copy, dense_copy, from_host
-from ...devices.runtime.view import View, allocate
+from ...devices.runtime.view import View, ViewOwner, allocate
 from ...kernels.dtypes import INT64, INTEGERS, promote
 from ...kernels.ir.graph import Operand, where
 from ...kernels.ir.trace import Trace
@@ -36,6 +36,8 @@ def is_basic(index: object) -> bool:
     """Whether an index gives a view. Any other has an array, a list or a bool in it."""
     if type(index) in _BASIC:
         return True
+    if isinstance(index, ViewOwner):
+        return False
     for item in index if isinstance(index, tuple) else (index,):
         if type(item) not in _BASIC and is_array_index(item):
             return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,44 +16,78 @@ from ...kernels.dtypes import FLOATS, HALVES, INT64, RAW, DType, arithmetic, pro
 from ...kernels.ir.convert import convert
 from ...kernels.ir.evaluate import raw_array
 from ...kernels.ir.graph import Value, where
+from ...kernels.ir.trace import Table
 from ...kernels.layout import Layout, Shape
+from ...kernels.math.functions import minimum
 from ...kernels.skeletons.loop import MOST_STEPS, Loop, LoopTrace
 from .arithmetic import Builtin
 from .reductions import accumulator
 
 #: The offset of an index that is out of range. Nothing is read or written there.
 NOWHERE = -(2**63)
+_FAR = 2**62
+#: Rows lie anywhere, so a CPU is told which one it will soon need.
+_ROWS_AHEAD = 16
+#: Looking at a row of another task costs about as much as writing half of so many columns.
+_COLUMNS_FOR_A_TASK, _MOST_SHARES = 128, 16
+#: 2**64 over the golden ratio, halved. Products with it spread offsets evenly, whatever their stride.
+_GOLDEN = 0x4F1BBCDCBFA53E0B
 #: A running total is taken in order within so many elements, and then from block to block. It decides the bits.
 _BLOCK = 1024
 
 
+class Places(NamedTuple):
+    """Where rows start: dense int64 offsets or, with a length, indices on an axis of that length and stride."""
+
+    numbers: View
+    length: int = 0
+    stride: int = 1
+
+    @property
+    def scalars(self) -> list[int]:
+        return [self.numbers.layout.size, self.length or _FAR, self.length, self.stride]
+
+
+def offset_of(number: Value, limit: Value, length: Value, stride: Value) -> tuple[Value, Value]:
+    """An index's offset, and whether it is in range. A negative one counts from the end."""
+    return (number + (number >> 63 & length)) * stride, (number >= -limit) & (number < limit)
+
+
+def _declare_places(trace: LoopTrace, array: Table, row: Value) -> tuple[Value, Value]:
+    """The array and the scalars of `Places`. Gives the offset in `array` of one row, and whether it has one."""
+    numbers, (rows, limit, length, stride) = trace.table(INT64), (trace.scalar(INT64) for _ in range(4))
+    trace.prefetch = array, numbers.load(minimum(row + _ROWS_AHEAD, rows - 1)) * stride
+    return offset_of(numbers.load(row), limit, length, stride)
+
+
 @cache
 def _gathering(itemsize: int, has_columns: bool) -> Loop:
-    """Arrays: the result, the offsets and the source. Scalars: the columns, and the bits to give for NOWHERE."""
+    """Arrays: the result, the source and the places. Scalars: the columns, the bits for NOWHERE, and the places'."""
     trace = LoopTrace(has_columns=has_columns)
-    result, offsets, source = trace.table(RAW[itemsize]), trace.table(INT64), trace.table(RAW[itemsize])
-    columns, filler, offset = trace.scalar(INT64), trace.scalar(arithmetic(RAW[itemsize])), offsets.load(trace.task)
-    value = source.load(where(offset == NOWHERE, 0, offset) + trace.column)
-    trace.write(result, trace.task * columns + trace.column, where(offset == NOWHERE, filler, value))
+    result, source = trace.table(RAW[itemsize]), trace.table(RAW[itemsize])
+    columns, filler = trace.scalar(INT64), trace.scalar(arithmetic(RAW[itemsize]))
+    offset, is_valid = _declare_places(trace, source, trace.task)
+    value = source.load(where(is_valid, offset, 0) + trace.column)
+    trace.write(result, trace.task * columns + trace.column, where(is_valid, value, filler))
     return Loop(trace)
 
 
-def gather(source: View, offsets: View, columns: int, shape: Shape) -> View:
-    """A dense array with so many adjacent elements from each offset. NOWHERE gives NaN, or else zero."""
+def gather(source: View, places: Places, columns: int, shape: Shape) -> View:
+    """A dense array with so many adjacent elements from each place. NOWHERE gives NaN, or else zero."""
     dtype = source.layout.dtype
     result = allocate(source.device, Layout.dense(dtype, shape))
     # All bits but the sign are a NaN in every float dtype.
     filler = (1 << 8 * dtype.itemsize - 1) - 1 if dtype in FLOATS else 0
-    sizes = offsets.layout.size, 1, columns
-    launch(_gathering(dtype.itemsize, columns > 1), [result, offsets, source], [columns, filler], sizes)
+    scalars, sizes = [columns, filler, *places.scalars], (places.numbers.layout.size, 1, columns)
+    launch(_gathering(dtype.itemsize, columns > 1), [result, source, places.numbers], scalars, sizes)
     return result
 
 
 def _write_row(trace: LoopTrace, operation: Builtin | None, dtypes: tuple[DType, DType], row: Value) -> Value:
-    """Declares the target, the offsets and the values, and the number of columns. Gives the row's offset."""
+    """Declares the target, the values, the number of columns and the places. Gives the row's offset."""
     stored, given = dtypes if operation else (RAW[dtypes[0].itemsize],) * 2
-    target, offsets, values, columns = trace.table(stored), trace.table(INT64), trace.table(given), trace.scalar(INT64)
-    offset = offsets.load(row)
+    target, values, columns = trace.table(stored), trace.table(given), trace.scalar(INT64)
+    offset, is_valid = _declare_places(trace, target, row)
     place, value = offset + trace.column, values.load(row * columns + trace.column)
     if operation:
         common, old = promote(stored, given), target.load(place)
@@ -60,28 +95,35 @@ def _write_row(trace: LoopTrace, operation: Builtin | None, dtypes: tuple[DType,
             *(x if dtype == common else convert(x, common) for x, dtype in zip((old, value), dtypes))
         )
         value = value if common == stored else convert(value, common)
-    trace.skip = offset == NOWHERE
+    trace.skip = ~is_valid
     trace.write(target, place, value)
     return offset
 
 
 @cache
-def _scattering(operation: Builtin | None, dtypes: tuple[DType, DType], has_columns: bool) -> Loop:
-    """Each task writes as many rows as it has steps, which is the first scalar."""
+def _scattering(operation: Builtin | None, dtypes: tuple[DType, DType], has_columns: bool, is_shared: bool) -> Loop:
+    """Each task writes as many rows as it has steps, which is the first scalar.
+
+    If the work `is_shared`, that scalar is the number of tasks instead. Each looks at every row, and writes those whose
+    offset hashes to it.
+    """
     trace = LoopTrace(has_columns=has_columns)
-    _write_row(trace, operation, dtypes, trace.task * trace.scalar(INT64) + trace.step)
+    count = trace.scalar(INT64)
+    offset = _write_row(trace, operation, dtypes, trace.step if is_shared else trace.task * count + trace.step)
+    if is_shared and trace.skip is not None:
+        trace.skip, trace.prefetch = ((offset * _GOLDEN >> 40 & count - 1) != trace.task) | trace.skip, None
     is_plain = dtypes[0] == dtypes[1] and dtypes[0] not in HALVES and dtypes[0].kind != "b"
     if operation is None or (is_plain and operation.name in ("add", "subtract", "multiply")):
         return Loop(trace, partial(_scatter_with_numpy, operation, dtypes[0]))
     return Loop(trace)
 
 
-def _scatter_with_numpy(
-    operation: Builtin | None, dtype: DType, addresses: Sequence[int], tasks: int, steps: int, columns: int
-) -> None:
-    offsets = raw_array(addresses[1], Layout.dense(INT64, (tasks * steps,)))
-    values = raw_array(addresses[2], Layout.dense(dtype, (tasks * steps, columns)))[offsets != NOWHERE]
-    if (places := offsets[offsets != NOWHERE, None] + np.arange(columns)).size:
+def _scatter_with_numpy(operation: Builtin | None, dtype: DType, addresses: Sequence[int], scalars: list[int]) -> None:
+    _, columns, rows, limit, length, stride = scalars
+    numbers = raw_array(addresses[2], Layout.dense(INT64, (rows,)))
+    numbers = numbers[is_valid := (numbers >= -limit) & (numbers < limit)]
+    values = raw_array(addresses[1], Layout.dense(dtype, (rows, columns)))[is_valid]
+    if (places := (numbers + (numbers < 0) * length)[:, None] * stride + np.arange(columns)).size:
         low = int(places.min())
         target = raw_array(addresses[0] + low * dtype.itemsize, Layout.dense(dtype, (int(places.max()) - low + 1,)))
         if operation is None:
@@ -92,16 +134,19 @@ def _scatter_with_numpy(
 
 
 def scatter(
-    target: View, offsets: View, values: View, operation: Builtin | None = None, *, are_distinct: bool = False
+    target: View, places: Places, values: View, operation: Builtin | None = None, *, are_distinct: bool = False
 ) -> None:
-    """Write a dense row of values at each offset, or combine it with what is there.
+    """Write a dense row of values at each place, or combine it with what is there.
 
-    Unless the offsets are distinct, one task does all rows in order.
+    Unless the places are distinct, the rows for each place are written by one task, in order.
     """
-    rows = offsets.layout.size
+    rows = places.numbers.layout.size
     columns, (tasks, steps) = values.layout.size // max(rows, 1), (rows, 1) if are_distinct else (1, rows)
-    definition = _scattering(operation, (target.layout.dtype, values.layout.dtype), columns > 1)
-    launch(definition, [target, offsets, values], [steps, columns], (tasks, steps, columns))
+    if is_shared := not are_distinct and target.device.info.schedule == "cpu" and columns >= 2 * _COLUMNS_FOR_A_TASK:
+        tasks = min(1 << (columns // _COLUMNS_FOR_A_TASK).bit_length() - 1, _MOST_SHARES)
+    definition = _scattering(operation, (target.layout.dtype, values.layout.dtype), columns > 1, is_shared)
+    scalars = [tasks if is_shared else steps, columns, *places.scalars]
+    launch(definition, [target, values, places.numbers], scalars, (tasks, steps, columns))
 
 
 @cache
@@ -126,8 +171,8 @@ def scatter_runs(target: View, offsets: View, values: View, operation: Builtin |
     # A run that goes on in the next window is finished by the next launch.
     for first in range(0, rows, MOST_STEPS):
         count = min(rows - first, MOST_STEPS)
-        arrays = [keys, order, target, offsets, values]
-        launch(definition, arrays, [first, first + count, columns], (count, count, columns))
+        arrays = [keys, order, target, values, offsets]
+        launch(definition, arrays, [first, first + count, columns, *Places(offsets).scalars], (count, count, columns))
 
 
 @cache

@@ -10,19 +10,22 @@ from typing import Any, NamedTuple
 from numpy.exceptions import AxisError
 
 from ...devices.runtime.launch import launch
-from ...devices.runtime.memory import allocate_arena, download
+from ...devices.runtime.memory import allocate_arena, as_host_array, download
 from ...devices.runtime.view import View, allocate
 from ...kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, arithmetic
 from ...kernels.ir.convert import convert
-from ...kernels.ir.graph import Value, cast
+from ...kernels.ir.graph import Value, cast, where
 from ...kernels.ir.trace import Trace
 from ...kernels.layout import Layout, Shape
 from ...kernels.math import functions
 from ...kernels.skeletons import folds
 from ...kernels.skeletons.map import Map
-from ...kernels.skeletons.reduce import POSITION, Fold, Reduction, Totals, count_chunks
+from ...kernels.skeletons.reduce import POSITION, Fold, Reduction, Totals, count_chunks, keep
 from .operands import check_dtype
 from .values import is_whole
+
+#: Up to so many integers in host memory take NumPy less time than a launch and a read take.
+_FEW = 2**17
 
 
 class Stats(NamedTuple):
@@ -197,29 +200,31 @@ def stats(view: View) -> Stats:
 
 
 @cache
-def _softmax(stored: DType, result: DType) -> tuple[Reduction, Reduction, Map]:
+def _softmax(stored: DType, result: DType) -> tuple[Reduction, Map, Map]:
     real = arithmetic(result)
-
-    def weight(trace: Trace) -> Value:
-        return functions.exp(cast(trace.stream(stored).load(), real) - trace.stream(real).load())
-
-    trace = Trace()
-    share = weight(trace) / trace.stream(real).load()
-    trace.stream(result).store(share)
-    return plain("max", stored, real), combining("sum", weight, real), Map(trace)
+    # Which zero or whether a NaN wins makes no difference here, and a plain comparison is one instruction.
+    largest = folds.extreme(real, True)._replace(combine=lambda a, b: [where(a[0] > b[0], a[0], b[0])])
+    peak = Reduction(lambda trace: [cast(trace.stream(stored).load(), real)], largest, lambda t, x, _: keep(t, x))
+    weigh, divide = Trace(), Trace()
+    weight = functions.exp(cast(weigh.stream(stored).load(), real) - weigh.stream(real).load())
+    weigh.stream(real).store(weight)
+    share = divide.stream(real).load() / divide.stream(real).load()
+    divide.stream(result).store(share)
+    return peak, Map(weigh), Map(divide)
 
 
 def softmax(view: View, axes: Shape) -> View:
     result, shape = averaged_dtype(view.layout.dtype), view.layout.shape
-    largest, total, divide = _softmax(view.layout.dtype, result)
+    peak, weigh, divide = _softmax(view.layout.dtype, result)
 
-    def spread(reduction: Reduction, inputs: list[View]) -> View:
-        (reduced,) = reduce(reduction, inputs, axes, keepdims=True)
+    def spread(reduction: Reduction, values: View) -> View:
+        (reduced,) = reduce(reduction, [values], axes, keepdims=True)
         return reduced.reshaped(reduced.layout.broadcast(shape))
 
-    peak = spread(largest, [view])
-    out = allocate(view.device, Layout.dense(result, shape))
-    launch(divide, [view, peak, spread(total, [view, peak]), out])
+    peaks, weights = spread(peak, view), allocate(view.device, Layout.dense(real := arithmetic(result), shape))
+    launch(weigh, [view, peaks, weights])
+    out = weights if result == real else allocate(view.device, Layout.dense(result, shape))
+    launch(divide, [weights, spread(plain("sum", real, real), weights), out])
     return out
 
 
@@ -239,5 +244,8 @@ def limits_on_device(view: View) -> list[View]:
 
 def limits(view: View) -> tuple[int, int]:
     """The least and the greatest of some integers."""
+    if view.device.info.memory == "host" and view.layout.size <= _FEW:
+        values = as_host_array(view)
+        return values.item(values.argmin()), values.item(values.argmax())
     low, high = _to_numbers(_limits(view.layout.dtype), view)
     return low, high

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from ...devices.runtime.checks import check_same_device
 from ...devices.runtime.launch import launch
 from ...devices.runtime.memory import dense_copy, from_host, read_number
 from ...devices.runtime.overlap import overlaps
-from ...devices.runtime.view import View, allocate
+from ...devices.runtime.view import View, ViewOwner, allocate, unwrap
 from ...kernels.dtypes import BOOL, INT64, Array, DType
 from ...kernels.ir.graph import cast, where
 from ...kernels.ir.trace import Trace
@@ -28,7 +28,7 @@ from ...kernels.skeletons.map import Map
 from . import arithmetic, loops, sorting
 from .arithmetic import Builtin
 from .indexing import broadcast_to, counting, is_array_index, reshape, sliced, whole_numbers, without_leading_ones
-from .loops import NOWHERE
+from .loops import NOWHERE, Places, offset_of
 from .values import as_shape
 
 #: So few rows are not worth sorting, even though a GPU then writes them one after another.
@@ -40,7 +40,7 @@ class Selection(NamedTuple):
 
     #: What the offsets count from.
     base: View
-    offsets: View
+    places: Places
     columns: int
     shape: Shape
     are_distinct: bool = False
@@ -70,8 +70,20 @@ def _check_mask(shape: Shape, covered: Shape) -> None:
         raise IndexError(f"index: got a mask of shape {shape}, expected {covered}, that of the axes which it covers")
 
 
+@lru_cache(maxsize=1024)
+def _whole_rows(table: Layout, numbers: Layout) -> tuple[int, Shape] | None:
+    """The columns and the shape of `table[numbers]`, if that needs no offsets. It is the commonest index by far."""
+    if numbers.dtype != INT64 or not (table.shape and table.shape[0] and table.is_dense and numbers.is_dense):
+        return None
+    return math.prod(table.shape[1:]), as_shape((*numbers.shape, *table.shape[1:]))
+
+
 def select(view: View, index: Any) -> Selection:
     """Integers that come as a `View` are Tercet's own, and known to be in range. All others are checked."""
+    if isinstance(index, ViewOwner) and (rows := _whole_rows(view.layout, unwrap(index).layout)):
+        length = view.layout.shape[0]
+        numbers = whole_numbers(unwrap(index), view, -length, length, "index")
+        return Selection(view, Places(numbers, length, rows[0]), *rows)
     given = index if isinstance(index, tuple) else (index,)
     items = [_as_index_array(item, view) if is_array_index(item) else item for item in given]
     masks = list(map(_shape_if_mask, items))
@@ -98,20 +110,20 @@ def select(view: View, index: Any) -> Selection:
         raise IndexError(f"index: got entries for {used} axes, expected at most {len(view.layout.shape)}")
     base = sliced(view, tuple(basic))
 
-    numbers: dict[int, View] = {}
+    by_axis: dict[int, View] = {}
     for axis, item, mask, is_own in arrays:
         if mask is None:
             length = base.layout.shape[axis]
-            numbers[axis] = item if is_own else whole_numbers(item, base, -length, length, "index")
+            by_axis[axis] = item if is_own else whole_numbers(item, base, -length, length, "index")
             continue
         _check_mask(mask or (1,), base.layout.shape[axis : axis + max(len(mask), 1)])
         if type(item) is View:
             found = nonzero(reshape(item, mask or 1))
         else:
             found = [from_host(view.device, x.astype(INT64)) for x in np.atleast_1d(item).nonzero()]
-        numbers |= enumerate(found, axis)
+        by_axis |= enumerate(found, axis)
     # As in NumPy, the arrays' shape takes their place if they stand together, and else comes first.
-    selection = locate(base, numbers, first if advanced[-1] - advanced[0] < len(advanced) else 0)
+    selection = locate(base, by_axis, first if advanced[-1] - advanced[0] < len(advanced) else 0)
     return selection._replace(are_distinct=len(arrays) == 1 and arrays[0][2] is not None)
 
 
@@ -121,10 +133,10 @@ def _offsetting(dtype: DType, adds: bool) -> Map:
     trace = Trace()
     offsets, number = trace.stream(INT64), cast(trace.stream(dtype).load(), INT64)
     length, stride = trace.scalar(INT64), trace.scalar(INT64)
-    is_valid, offset = (number >= -length) & (number < length), where(number < 0, number + length, number) * stride
+    offset, is_valid = offset_of(number, length, length, stride)
     if adds:
         earlier = trace.stream(INT64).load()
-        is_valid, offset = is_valid & (earlier != NOWHERE), offset + earlier
+        offset, is_valid = offset + earlier, is_valid & (earlier != NOWHERE)
     offsets.store(where(is_valid, offset, NOWHERE))
     return Map(trace)
 
@@ -161,27 +173,33 @@ def locate(base: View, numbers: dict[int, View], place: int) -> Selection:
         arrays = [offsets, *(broadcast_to(x, own, "index") for x in inputs)]
         launch(_offsetting(view.layout.dtype, bool(earlier)), arrays, [lengths[axis], strides[axis]])
         earlier = [offsets]
-    return Selection(base, offsets, columns, shape)
+    return Selection(base, Places(offsets), columns, shape)
 
 
 def gather(selection: Selection) -> View:
-    return loops.gather(selection.base, selection.offsets, selection.columns, selection.shape)
+    return loops.gather(selection.base, selection.places, selection.columns, selection.shape)
 
 
 def scatter(selection: Selection, values: View, operation: Builtin | None = None) -> None:
     """Assign the values, or combine each with what is in its place. Where an index repeats, they go in its order."""
-    target, offsets, columns, shape, are_distinct = selection
+    target, places, columns, shape, are_distinct = selection
     values = broadcast_to(without_leading_ones(values, len(shape)), shape, "value")
     dtype = values.layout.dtype if operation else target.layout.dtype
     if not values.layout.size:
         return
     if not values.layout.is_dense or values.layout.dtype != dtype or overlaps(values, target):
         values = dense_copy(values, dtype)
-    rows = offsets.layout.size
+    # The indices may be part of the very array that is written.
+    if places.length and overlaps(places.numbers, target):
+        places = places._replace(numbers=dense_copy(places.numbers))
+    offsets, rows = places.numbers, places.numbers.layout.size
     is_serial = target.device.info.schedule == "cpu" or rows <= (MOST_STEPS if columns >= MOST_STEPS else _FEW_ROWS)
     if are_distinct or is_serial:
-        loops.scatter(target, offsets, values, operation, are_distinct=are_distinct)
+        loops.scatter(target, places, values, operation, are_distinct=are_distinct)
         return
+    if places.length:
+        offsets = allocate(target.device, offsets.layout)
+        launch(_offsetting(INT64, False), [offsets, places.numbers], places[1:])
     # Equal offsets have to meet. Their low bits tell them apart, and NOWHERE is moved to the one value that is left.
     low, high = (end // target.layout.dtype.itemsize for end in target.layout.extent)
     (keys,) = arithmetic.WHERE((arithmetic.EQUAL((offsets, NOWHERE))[0], high, offsets))
@@ -212,7 +230,7 @@ def nonzero(view: View) -> Sequence[View]:
     counts = loops.cumulative(arithmetic.ADD, flags, 0, INT64)
     flat = allocate(view.device, Layout.dense(INT64, (read_number(sliced(counts, -1)) if size else 0,)))
     (offsets,) = arithmetic.WHERE((flags, arithmetic.SUBTRACT((counts, 1))[0], NOWHERE))
-    loops.scatter(flat, offsets, counting(view.device, size), are_distinct=True)
+    loops.scatter(flat, Places(offsets), counting(view.device, size), are_distinct=True)
     found: list[View] = []
     for length in shape[:0:-1]:
         found += arithmetic.REMAINDER((flat, length))

@@ -124,7 +124,7 @@ def argsort(view: View, descending: bool = False) -> View:
     (ranks,) = reductions.reduce(_ranking(), [broadcast_to(x, (*rows.layout.shape, length), "") for x in spread], (2,))
     (offsets,) = ADD((ranks, sliced(counting(keys.device, rows.layout.shape[0], length), (..., None))))
     order = allocate(keys.device, keys.layout)
-    loops.scatter(order, offsets, dense_copy(broadcast_to(positions, shape, "")), are_distinct=True)
+    loops.scatter(order, loops.Places(offsets), dense_copy(broadcast_to(positions, shape, "")), are_distinct=True)
     return order
 
 

@@ -78,8 +78,10 @@ def _module(name: str) -> Iterator[str]:
         if not _fits_a_row(item) and (first := owners.setdefault(item.members, item.name)) != item.name:
             item = item._replace(members=(), summary=f"{item.summary} It has the members of `{first}`.")
         items.append(item)
-    if rows := [(_code(item), _about(item)) for item in items if _fits_a_row(item)]:
+    if rows := [(_code(item), _about(item)) for item in items if _fits_a_row(item) and _about(item)]:
         yield _table(("Name", "Meaning"), rows)
+    if plain := [item for item in items if not _about(item) and not item.members]:
+        yield _wrapped(f"{'As in NumPy:' if 'numpy' in name else 'Also'} {_listed(plain)}")
     for item in items:
         if not _fits_a_row(item):
             yield from _class(item)

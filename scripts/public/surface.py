@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 #: Each public module, and the pages that explain it.
 MODULES = {
     "tercet": ("matrix", "devices", "files", "training"),
+    "tercet.numpy": ("numpy",),
+    "tercet.numpy.linalg": ("numpy",),
     "tercet.optim": ("optimizers", "precision"),
     "tercet.optim.schedules": ("optimizers",),
     "tercet.optim.pytorch": ("pytorch",),
@@ -39,10 +41,15 @@ VARIABLES = {
 }
 
 #: Public, but kept from `import *`.
-_BESIDE_ALL = {"tercet": ("__version__", "abs")}
+_BESIDE_ALL = {"tercet": ("__version__", "abs", "numpy"), "tercet.numpy": ("bfloat16",)}
 #: For names that can have no docstring.
 _MEANINGS = {
     "__version__": "The release, as text.",
+    "ndarray": "The same as `tercet.Matrix`.",
+    "bfloat16": "The dtype, from `ml_dtypes`.",
+    "erf": "The error function.",
+    "lgamma": "The logarithm of the magnitude of the gamma function.",
+    "sigmoid": "1 / (1 + exp(-x)).",
     "Command": "The type of bound work: a function of no arguments that queues it each time it is called.",
 }
 #: Classes that calls return. Their members are public, and their names cannot be imported.
@@ -52,10 +59,13 @@ _RETURNED = {
         "tercet.matrix.user_kernel.FusedKernel",
         "tercet.matrix.ops.reductions.Stats",
     ),
+    "tercet.numpy": ("tercet.matrix.namespace.ufuncs.Ufunc",),
     "tercet.optim": ("tercet.optim.options.Group",),
 }
 #: Classes whose instances only Tercet makes, so that their constructors are internal.
-_NOT_CALLED = {"AdamKernel", "Case", "Dataset", "FusedKernel", "Group", "Launch", "Result", "Stats", "StepResult"}
+_NOT_CALLED = {"AdamKernel", "Case", "Dataset", "FusedKernel", "Group", "Launch", "Result", "Stats", "StepResult"} | {
+    "Ufunc"
+}
 #: Members that other parts of Tercet use, and that are internal although they have no underscore.
 _INTERNAL = {
     "Case": "quick",
@@ -66,8 +76,9 @@ _INTERNAL = {
 }
 #: The special methods that give a class syntax or a protocol.
 _SPECIAL = re.compile(
-    r"__([ri]?(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|matmul)|neg|pos|abs|invert|eq|ne|lt|le|gt|ge|bool|int"
-    r"|float|index|len|iter|getitem|setitem|enter|exit|array|array_ufunc|dlpack|dlpack_device|cuda_array_interface)__"
+    r"__([ri]?(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift|matmul)|neg|pos|abs|invert|eq|ne|lt|le|gt|ge"
+    r"|bool|int|float|index|round|len|iter|getitem|setitem|enter|exit|array|array_(ufunc|function|namespace)|dlpack"
+    r"|dlpack_device|cuda_array_interface)__"
 )
 
 
@@ -128,7 +139,9 @@ def _members(kind: type, base: type | None) -> Iterator[Item]:
             seen.add(name)
             value = vars(owner).get(name)
             is_method = inspect.isfunction(value) or isinstance(value, classmethod | staticmethod)
-            if is_method and not _SPECIAL.fullmatch(name):
+            # Such a method passes its arguments to the function of that name in `tercet.numpy`.
+            is_forwarded = getattr(value, "__module__", "") == "tercet.matrix.dispatch"
+            if is_method and not _SPECIAL.fullmatch(name) and not is_forwarded:
                 detail = _method_signature(owner, name)
                 if not hasattr(base, name) or _method_signature(base, name) != detail:
                     yield Item(name, detail, _summary(getattr(owner, name)))
@@ -163,6 +176,8 @@ def names(module_name: str) -> tuple[Item, ...]:
             assert thing.__name__ in MODULES, f"{module_name}.__all__ has the internal module {name}"
         elif home := _other_home(module_name, name, thing):
             items.append(Item(name, summary=f"The same as `{home}.{name}`."))
+        elif module_name == "tercet.numpy" and not inspect.isfunction(thing):
+            items.append(Item(name, summary=_MEANINGS.get(name, "")))
         elif inspect.isclass(thing) and thing.__module__.startswith("tercet"):
             items.append(_class_item(thing, list(things.values())))
         elif inspect.isfunction(thing):

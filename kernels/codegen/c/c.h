@@ -12,6 +12,7 @@ typedef int flag;
 
 #define GLOBAL
 #define UNPADDED
+#define ALIGNED __attribute__((aligned(64)))
 #define PREFETCH __builtin_prefetch
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline, unused))
@@ -27,11 +28,16 @@ typedef int flag;
 #ifdef __clang__
 #define SIMD _Pragma("clang loop vectorize(assume_safety) interleave_count(4)")
 #define SHORT_SIMD _Pragma("clang loop vectorize(assume_safety) interleave_count(1)")
+#define STAGE_SIMD _Pragma("clang loop vectorize(assume_safety) interleave_count(2)")
+#define WHOLE_SIMD SHORT_SIMD _Pragma("clang loop unroll(disable)")
 #define SCALAR _Pragma("clang loop vectorize(disable) interleave(disable)")
 #define UNROLL _Pragma("unroll")
 #else
 #define SIMD _Pragma("GCC ivdep") _Pragma("GCC unroll 2")
 #define SHORT_SIMD _Pragma("GCC ivdep")
+#define STAGE_SIMD SHORT_SIMD
+/* A loop of a fixed length would otherwise be unrolled before it is vectorized. */
+#define WHOLE_SIMD SHORT_SIMD _Pragma("GCC unroll 1")
 #define SCALAR
 #define UNROLL _Pragma("GCC unroll 32")
 #endif

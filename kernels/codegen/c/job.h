@@ -54,12 +54,13 @@ OUTLINE i64 locate(WORDS walk, i64 index) {
 #define OPEN_DENSE(type, n) GLOBAL type *a##n = m##n + start;
 #define READ_DENSE OPEN_DENSE
 #define WRITE_DENSE(type, n)
+#define FETCH_AHEAD(type, n) \
+    UNROLL for (int i = 0; i < LANES; i += 64 / sizeof(type)) PREFETCH(m##n + start + 2 * LANES + i);
 /* Among wider values, narrow elements would make the compiler widen the whole loop until it spills, so they pass
  * through an array of i32. Fetching ahead keeps memory busy while the body runs.
  */
 #define OPEN_WIDENED(type, n) i32 a##n[LANES];
-#define READ_WIDENED(type, n) OPEN_WIDENED(type, n) \
-    UNROLL for (int i = 0; i < LANES; i += 64 / sizeof(type)) PREFETCH(m##n + start + 2 * LANES + i); \
+#define READ_WIDENED(type, n) OPEN_WIDENED(type, n) FETCH_AHEAD(type, n) \
     SHORT_SIMD for (int i = 0; i < count; i++) a##n[i] = m##n[start + i];
 #define WRITE_WIDENED(type, n) SHORT_SIMD for (int i = 0; i < count; i++) m##n[start + i] = (type)a##n[i];
 #define EACH_ROW(type, n, target, source, copy) { \
@@ -83,7 +84,18 @@ OUTLINE i64 locate(WORDS walk, i64 index) {
         if (++y < height) row += pitch - skipped * stride; else y = 0, row = m##n + locate(walk##n, start + done); \
     } \
 }
-#define READ_STRIDED(type, n) OPEN_STRIDED(type, n) EACH_ROW(type, n, a##n[done + i], row[i], \
+/* One value for each row, such as its total, is spread in pieces of 16, which may run on into the next row's lanes. */
+#define READ_STRIDED(type, n) type a##n[LANES + 16]; \
+    if (walk##n[0] == 2 && walk##n[2] == 0) { \
+        const i64 length = walk##n[1], pitch = walk##n[4], y = start / length; \
+        GLOBAL const type *row = m##n + y * pitch; \
+        for (i64 done = 0, row_end = (y + 1) * length - start; done < count; done = row_end, row_end += length) { \
+            const type value = *row; \
+            for (const i64 stop = MIN(row_end, (i64)count); done < stop; done += 16) \
+                UNROLL for (int i = 0; i < 16; i++) a##n[done + i] = value; \
+            row += pitch; \
+        } \
+    } else EACH_ROW(type, n, a##n[done + i], row[i], \
     if (stride == 0) { const type value = *row; for (int i = 0; i < run; i++) lanes[i] = value; } \
     else if (stride == 1) for (int i = 0; i < run; i++) lanes[i] = row[i]; \
     else for (int i = 0; i < run; i++) lanes[i] = row[i * stride];)

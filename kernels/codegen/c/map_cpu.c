@@ -26,14 +26,15 @@ KERNEL {
 #else
         const int whole = 0;
 #endif
-#if HAS_RARE
+#if HAS_RARE || IS_STAGED
         /* Lanes are tested before any is written, since the output may be the input. */
         flag is_rare = 0;
         SHORT_SIMD for (int lane = 0; lane < count; lane++) {
             $find_rare
         }
         if (!is_rare) {
-            SIMD for (int lane = 0; lane < count; lane++) {
+            $early_loops
+            USUAL_SIMD for (int lane = 0; lane < count; lane++) {
                 $usual_body
             }
         } else

@@ -24,6 +24,7 @@ typedef int flag;
 #define ITEM_ID ((int)get_local_id(0))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 /* On Mesa 22, copying a struct that has padding can yield garbage. */
+#define ALIGNED
 #define UNPADDED __attribute__((packed))
 #define PREFETCH(address)
 #define UNROLL _Pragma("unroll")

@@ -8,37 +8,57 @@ INLINE int quads_for(i64 size) {
 }
 
 #if !ACROSS
-/* SIMD along a row: a task is one chunk of one row. */
+/* SIMD along a row: a task is one chunk of one row. The lanes of several tasks lie side by side, so that they also
+ * combine with SIMD, however few each task has.
+ */
+#define HELD 1024
+#define FOURS (HELD + 16)
+#define position (first + ((done + lane) & positions))
+
 KERNEL {
     ENTER_ROWS
     $arrays
     $per_job
-    FIELDS(DECLARE, , 128 + 32)
+    FIELDS(DECLARE, ALIGNED, FOURS + HELD / 4)
     const i64 last = MIN((piece + 1) * tasks_per_group, rows * chunks);
-    for (i64 place = piece * tasks_per_group; place < last; place++) {
-        const i64 row = chunks == 1 ? place : place / chunks, first = (place - row * chunks) * chunk;
-        const i64 size = MIN(chunk, length - first);
-        const int quads = quads_for(size);
-        for (int lane = 0; lane < 4 * quads; lane++) PUT(lane, identity())
-        for (i64 done = 0; done < size; done += 128) {
-            const i64 start = row * length + first + done;
-            const int count = (int)MIN(size - done, (i64)128);
-            $open
-            SIMD for (int lane = 0; lane < count; lane++) {
-                const i64 position = first + done + lane;
-                $load
-                GET(before, lane)
-                PUT(lane, combine(before, element))
+    const int quads = quads_for(MIN(chunk, length)), width = 4 * quads;
+    /* Rows that fill their lanes exactly are read several at a time. */
+    const int in_a_run = length == width ? 128 / width : 1;
+    const i64 positions = length == width ? width - 1 : -1;
+    for (i64 base = piece * tasks_per_group; base < last; base += HELD / width) {
+        const int tasks = (int)MIN(last - base, (i64)(HELD / width));
+        for (int lane = 0; lane < tasks * width + 2; lane++) PUT(lane, identity())
+        for (int task = 0; task < tasks; task += in_a_run) {
+            const i64 row = chunks == 1 ? base + task : (base + task) / chunks;
+            const i64 first = (base + task - row * chunks) * chunk, own = task * width;
+            const i64 size = MIN(chunk, length - first) * MIN(in_a_run, tasks - task);
+            for (i64 done = 0; done < size; done += 128) {
+                const i64 start = row * length + first + done;
+                const int count = (int)MIN(size - done, (i64)128);
+                $open
+                $early_loops
+                SIMD for (int lane = 0; lane < count; lane++) {
+                    $load
+                    GET(before, own + lane)
+                    PUT(own + lane, combine(before, element))
+                }
             }
         }
-        for (int four = 0; four < quads; four++) {
-            GET(a, 4 * four) GET(b, 4 * four + 1) GET(c, 4 * four + 2) GET(d, 4 * four + 3)
-            PUT(128 + four, combine(combine(a, b), combine(c, d)))
+        /* Every lane takes in its neighbours, though only each fourth is wanted: picking those out first costs more. */
+        for (int step = 1; step <= 2; step++)
+            SHORT_SIMD for (i64 at = 0; at < tasks * width; at++) MERGE(at, at, at + step)
+        /* Transposed, so that one halving of the array serves all tasks. */
+        for (i64 four = 0; four < quads; four++) SCALAR for (i64 task = 0; task < tasks; task++) {
+            GET(moved, task * width + 4 * four)
+            PUT(FOURS + four * tasks + task, moved)
         }
-        for (int step = quads / 2; step; step /= 2)
-            SCALAR for (int four = 128; four < 128 + step; four++) MERGE(four, four, four + step)
-        GET(total, 128)
-        $finish
+        for (i64 step = tasks * quads / 2; step >= tasks; step /= 2)
+            SHORT_SIMD for (i64 at = FOURS; at < FOURS + step; at++) MERGE(at, at, at + step)
+        SCALAR for (int task = 0; task < tasks; task++) {
+            const i64 place = base + task;
+            GET(total, FOURS + task)
+            $finish
+        }
     }
 }
 
@@ -62,6 +82,7 @@ KERNEL {
         for (i64 position = first + 4 * four + visit % 4; position < first + size; position += 128) {
             const i64 start = position * rows + first_row;
             $open
+            $early_loops
             SIMD for (int lane = 0; lane < count; lane++) {
                 $load
                 GET(before, top + lane)
