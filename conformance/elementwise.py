@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,8 @@ _SAMPLES = 1201
 _QUICK = {
     "float64-arithmetic", "float64-functions", "float32-arithmetic", "float32-functions", "float32-logic",
     "int32-arithmetic", "int32-logic", "int64-functions", "float16-exp", "bfloat16-multiply", "uint8-lt", "bool-not",
-    "float32-lengths", "float32-layouts", "int8-numbers",
+    "float32-lengths", "float32-layouts", "int8-numbers", "float32-trigonometry", "float32-hyperbolic",
+    "float32-special", "float32-rounding", "float32-tests",
 }  # fmt: skip
 
 
@@ -46,9 +48,11 @@ def _numbers(values: Array) -> Array:
     return widened(values) if values.dtype.name in FLOATS else values.astype(np.int64).astype(object)
 
 
-def _judge(trial: Trial, label: str, result: Matrix, expected: Array, dtype: str, bound: Bound = ROUNDED) -> None:
+def _judge(
+    trial: Trial, label: str, result: Matrix, expected: Array, dtype: str, bound: Bound = ROUNDED, scale: Any = None
+) -> None:
     if dtype in FLOATS:
-        trial.close(label, result, expected, dtype, bound)
+        trial.close(label, result, expected, dtype, bound, scale=scale)
     elif dtype == "bool":
         trial.equal(label, result, expected != 0)
     else:
@@ -67,8 +71,9 @@ def _values(trial: Trial, dtype: str, operations: tuple[Operation, ...]) -> None
     first = operations[0]
     results = _fused(operations)(*operands) if operations[1:] else [first.function(*operands[: first.operands])]
     for operation, result in zip(operations, results, strict=True):
-        expected = operation.reference(*numbers[: operation.operands])
-        _judge(trial, operation.name, result, expected, "bool" if operation.is_comparison else dtype, operation.bound)
+        own, result_dtype = numbers[: operation.operands], "bool" if operation.is_comparison else dtype
+        scale = operation.scale and operation.scale(*own)
+        _judge(trial, operation.name, result, operation.reference(*own), result_dtype, operation.bound, scale)
 
 
 def _lengths(trial: Trial, dtype: str) -> None:
@@ -134,7 +139,8 @@ def cases() -> Iterator[Case]:
         if dtype != "bool":
             checks["numbers"] = partial(_with_numbers)
             for family, members in FAMILIES.items():
-                checks[family] = partial(_values, operations=tuple(x for x in members if dtype in x.dtypes))
+                if fitting := tuple(x for x in members if dtype in x.dtypes):
+                    checks[family] = partial(_values, operations=fitting)
         if dtype in FLOATS:
             checks["fixed-powers"] = partial(_fixed_powers)
         for name, check in checks.items():

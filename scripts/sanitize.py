@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 import tercet
+import tercet.numpy as tnp
 from tercet import Matrix, nn
 from tercet.devices.backends.cpu import CpuDevice
 from tercet.devices.protocol import Buffer
@@ -131,6 +132,10 @@ def odd_shapes(device):
         a = matrix(*map(int, rng.choice(sizes[:-2], 2)))
         b = Matrix(values((int(rng.choice(sizes)), a.shape[1])), device=device)
         for result in (a @ b.T, b @ a.T, b.T @ b, a * a, a.sum(axis=0), a.argmax(axis=1), tercet.softmax(a)):
+            assert np.isfinite(result.numpy()).all()
+        rows = Matrix(rng.integers(-len(b), len(b), int(rng.choice(sizes[:-4]))), device=device)
+        tnp.add.at(b, rows, b[rows])
+        for result in (tnp.sin(a), a.cumsum(0), a.argsort(), a[a > 0], a[::-1, [0, -1]], a - a.max(1, keepdims=True)):
             assert np.isfinite(result.numpy()).all()
         for options in ({"max_grad_norm": 1.0}, {"state_dtype": "int8"}):
             tercet.optim.Adam([a], **options).step([a.copy()])

@@ -116,8 +116,12 @@ def _log_to_base(x: Value, log_of_base: Fraction) -> Value:
 def logaddexp(first: Operand, second: Operand) -> Value:
     a, b = as_floats(first, second)
     larger, smaller = where(a > b, a, b), where(a > b, b, a)
+    # The exponential would magnify the rounding of the difference, so Knuth's two-sum recovers it.
+    gap = smaller - larger
+    kept = gap - smaller
+    lost = (smaller - (gap - kept)) - (larger + kept)
     # Two equal infinities have no difference.
-    return larger + log1p(exp(where(a == b, 0, smaller - larger)))
+    return larger + log1p(exp_of_pair(where(a == b, 0, gap), where(a == b, 0, lost)))
 
 
 def _log_edges(x: Value, result: Value) -> Value:

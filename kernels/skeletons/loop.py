@@ -28,8 +28,8 @@ MOST_STEPS = 4096
 _STRIP = 4096
 _EVALUATOR_ELEMENTS = 1 << 18
 
-#: Runs a whole launch with NumPy's own functions, from the addresses and the scalars, which are all int64.
-Shortcut = Callable[[Sequence[int], list[int]], None]
+#: Runs a whole launch with NumPy's own functions, from the addresses, the number of tasks and the int64 scalars.
+Shortcut = Callable[[Sequence[int], int, list[int]], None]
 
 
 class LoopTrace(Trace):
@@ -132,7 +132,7 @@ class _LoopKernel(Kernel):
     def evaluate(self, launch: Launch, addresses: Sequence[int], scalars: bytes) -> None:
         trace, (tasks, steps, columns) = self._trace, launch.jobs[0].words[:3]
         if self._shortcut is not None:
-            self._shortcut(addresses, np.frombuffer(scalars, INT64).tolist())
+            self._shortcut(addresses, tasks, np.frombuffer(scalars, INT64).tolist())
             return
         leaves, body = Leaves(trace, (), addresses, scalars), Evaluator(self._written)
         exits = [(Evaluator([condition]), word) for condition, word in self._exits]

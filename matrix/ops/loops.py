@@ -118,7 +118,9 @@ def _scattering(operation: Builtin | None, dtypes: tuple[DType, DType], has_colu
     return Loop(trace)
 
 
-def _scatter_with_numpy(operation: Builtin | None, dtype: DType, addresses: Sequence[int], scalars: list[int]) -> None:
+def _scatter_with_numpy(
+    operation: Builtin | None, dtype: DType, addresses: Sequence[int], tasks: int, scalars: list[int]
+) -> None:
     _, columns, rows, limit, length, stride = scalars
     numbers = raw_array(addresses[2], Layout.dense(INT64, (rows,)))
     numbers = numbers[is_valid := (numbers >= -limit) & (numbers < limit)]

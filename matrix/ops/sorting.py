@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
+
+import numpy as np
 
 from ...devices.runtime.launch import launch
 from ...devices.runtime.memory import dense_copy, fill
 from ...devices.runtime.view import View, allocate
 from ...kernels.dtypes import FLOATS, HALVES, INT64, DType
+from ...kernels.ir.evaluate import raw_array
 from ...kernels.ir.graph import Value, bits_of, cast, where
 from ...kernels.ir.trace import Trace
 from ...kernels.layout import Layout
@@ -85,7 +89,17 @@ def _radix_pass(moves: bool) -> Loop:
         order, new_keys, new_order = (trace.table(INT64) for _ in range(3))
         trace.write(new_keys, count, key)
         trace.write(new_order, count, order.load(row * length + position))
-    return Loop(trace)
+    return Loop(trace, _radix_pass_with_numpy)
+
+
+def _radix_pass_with_numpy(addresses: Sequence[int], tasks: int, scalars: list[int]) -> None:
+    """NumPy needs no counts to move the elements."""
+    length, blocks, _, shift = scalars
+    if addresses[2:]:
+        layout = Layout.dense(INT64, (tasks // blocks, length))
+        keys, order, new_keys, new_order = (raw_array(addresses[at], layout) for at in (0, 2, 3, 4))
+        places = np.argsort(keys >> shift & (1 << _DIGIT_BITS) - 1, kind="stable")
+        new_keys[...], new_order[...] = (np.take_along_axis(x, places, 1) for x in (keys, order))
 
 
 def radix_sort(keys: View, bits: int) -> tuple[View, View]:

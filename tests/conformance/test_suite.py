@@ -11,6 +11,7 @@ from tercet.conformance import setups
 from tercet.conformance.operations import FAMILIES
 from tercet.conformance.samples import DTYPES
 from tercet.matrix.ops.arithmetic import UFUNCS
+from tercet.matrix.ops.mathematics import OPERATIONS
 from tercet.optim import Optimizer, algorithms
 from tests.backends import OPENERS, open_backend
 from tests.processes import run_python
@@ -18,9 +19,10 @@ from tests.processes import run_python
 QUICK, FULL = conformance.cases(), conformance.cases(full=True)
 
 # Each skeleton in the GPU schedule, and the state that work-items share.
-_GPU_SCHEDULE = "protocol|float32-(lengths|layouts|sum-|small|deep)|argmax|int8-state|nesterov"
+_GPU_SCHEDULE = "protocol|float32-(lengths|layouts|sum-|small|deep)|argmax|int8-state|nesterov|indexing|running"
 # What differs on an inexact device with no float64.
 _INEXACT = "protocol|float64|float32-(in-a-kernel|arithmetic|functions|sum-|norm2|small|normal)|int8-state|nesterov"
+_INEXACT += "|trigonometry|rounding|add-at"
 
 
 def chosen(backend):
@@ -72,7 +74,8 @@ def test_the_quick_form_touches_every_feature_dtype_and_optimizer():
 def test_every_elementwise_operation_has_a_reference():
     renamed = {"absolute": "abs", "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"}
     renamed |= {"equal": "eq", "not_equal": "ne"}
-    built_in = {renamed.get(name, name.removeprefix("bitwise_")) for name in UFUNCS} - {"positive"}
+    built_in = {renamed.get(name, name.removeprefix("bitwise_")) for name in UFUNCS | OPERATIONS}
+    built_in -= {"positive", "nextafter"}
     assert built_in <= {operation.name for family in FAMILIES.values() for operation in family}
 
 

@@ -8,9 +8,14 @@ device's bit for bit. Keep it small: Oclgrind interprets every work-item.
 
 import sys
 
+import numpy as np
+import pytest
+
 import tercet
+import tercet.numpy as tnp
 from tercet import Matrix, nn
 from tercet.devices.backends.opencl import OpenCLDevice
+from tercet.devices.runtime import recording
 from tercet.kernels.skeletons.map import CHUNK
 from tercet.kernels.skeletons.reduce import CHUNK as REDUCE_CHUNK
 from tercet.optim import SGD, Adam
@@ -96,6 +101,29 @@ def convolution_and_pooling(device):
     model = nn.Sequential(nn.Conv2d(2, 3, 3, 2, 1, device="numpy"), nn.MaxPool2d(3, 2, 1)).initialize(0).to(device)
     y = model(Matrix(normal(0, (2, 2, 7, 6)), device=device))
     return [result.numpy() for result in (y, model.backward(y), *(p.grad for p in model.parameters().values()))]
+
+
+@case
+def gather_and_scatter(device):
+    """Repeated indices, few and then enough to be sorted; and a replay whose indices are far out of range."""
+    x, results = Matrix(normal(0, (7, 3)), device=device), []
+    for count in (5, 300):
+        rows = Matrix(np.arange(count) ** 2 % 14 - 7, device=device)
+        step, _ = recording.record(device, lambda rows=rows: tnp.add.at(x, rows, x[rows] / 99))
+        step()
+        results.append(x.numpy())
+        rows[::2] = 7 + 2**33 * (count > 5)
+        step()
+        with pytest.raises(IndexError):
+            x.numpy()
+    return [*results, x[x > 0].numpy()]
+
+
+@case
+def sorting_and_running_totals(device):
+    x = Matrix(normal(0, 1030) * 50, device=device)
+    row = tnp.sort(x.astype("int8"))
+    return [result.numpy() for result in (row, x[:9].argsort(), tnp.searchsorted(row, row[::99]), x.cumsum())]
 
 
 class _Sabotaged(OpenCLDevice):

@@ -13,6 +13,7 @@ import ml_dtypes  # noqa: F401 (it teaches NumPy the name "bfloat16")
 import numpy as np
 
 import tercet
+import tercet.numpy as tnp
 from tercet import Matrix, nn
 from tercet.optim import SGD, Adagrad, Adam, Lion, RMSprop
 from tercet.optim.distributed.packing import Gradients, Packer, Run, run_of
@@ -142,6 +143,40 @@ def elementary(x, y):
     return tercet.exp(x) + tercet.tanh(y) * tercet.log(abs(x)) + abs(y) ** x
 
 
+def each_function(*names):
+    """In one kernel. Its second operand is between 0 and 1, where all but arccosh are defined."""
+
+    def functions(x, y):
+        inside = 1 / (2 + y * y)
+        special = {"arccosh": 1 / inside, "sin": x * 1e30}
+        return sum(getattr(tnp, name)(*[special.get(name, inside), x][: getattr(tnp, name).nin]) for name in names)
+
+    return tercet.kernel(functions)
+
+
+def scatters(device):
+    """Few rows go one after another, and many are sorted first. A mask needs a running total."""
+    x, results = Matrix(values((70, 75), "float32"), device=device), []
+    for count in (5, 300):
+        rows = np.arange(count) ** 2 % 140 - 70
+        tnp.add.at(x, rows, x[rows] / 3)
+        x[rows, rows] = Matrix(values(count, "float32"), device=device)
+        results.append(x.numpy())
+    return [*results, x[x > 0].numpy()]
+
+
+def sorts(device):
+    x = Matrix(values((3, 1100), "float16"), device=device)
+    row = tnp.sort(x[0])
+    return [result.numpy() for result in (row, tnp.argsort(x[:, :50]), tnp.searchsorted(row, x))]
+
+
+TRIGONOMETRY = each_function("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2")
+HYPERBOLIC = each_function("sinh", "cosh", "arcsinh", "arccosh", "arctanh", "hypot")
+LOGARITHMS = each_function("exp2", "expm1", "log1p", "log2", "log10", "logaddexp")
+SPECIAL = each_function("sigmoid", "erf", "lgamma")
+ROUNDING = each_function("floor", "ceil", "trunc", "rint", "sign", "floor_divide", "remainder", "copysign", "nextafter")
+
 WORKLOADS = {
     "adam-float32": Workload(adam),
     "adam-float64": Workload(partial(adam, dtype="float64"), float64=True),
@@ -169,6 +204,16 @@ WORKLOADS = {
     "sampling": Workload(sampling),
     "gather": Workload(computes(lambda x: x[np.arange(-70, 70) * 3 % 140 - 70], (70, 75))),
     "elementary-functions": Workload(computes(elementary, SIZE, SIZE)),
+    "trigonometry": Workload(computes(TRIGONOMETRY, SIZE, SIZE)),
+    "sine-float64": Workload(computes(each_function("sin"), SIZE, SIZE, dtype="float64"), float64=True),
+    "hyperbolic-functions": Workload(computes(HYPERBOLIC, SIZE, SIZE)),
+    "logarithms": Workload(computes(LOGARITHMS, SIZE, SIZE)),
+    "special-functions": Workload(computes(SPECIAL, SIZE, SIZE)),
+    "rounding": Workload(computes(ROUNDING, SIZE, SIZE)),
+    "scatters": Workload(scatters),
+    "sorts": Workload(sorts, barriers=True),
+    "running-totals": Workload(computes(lambda x: x.cumsum(0) + x.T.cumsum().reshape(x.shape), (1100, 3))),
+    "product-of-rows": Workload(computes(lambda x: x.prod(1), (21, 300)), barriers=True),
     "product": Workload(computes(lambda a, b: a @ b.T, (70, 300), (67, 300)), barriers=True),
     # The large tile takes 2**21 results or more.
     "product-large-tile": Workload(computes(lambda a, b: a @ b, (1451, 18), (18, 1447)), barriers=True),

@@ -124,7 +124,7 @@ MISTAKES = {
     "a branch": ({"update": lambda p, g, state, c: p if g > 0 else -p}, "tercet.where"),
     "a branch on a number": ({"update": lambda p, g, state, c: p if c.lr else -p}, "tercet.where"),
     "math": ({"update": lambda p, g, state, c: math.sqrt(p)}, "math module"),
-    "NumPy": ({"update": lambda p, g, state, c: np.sqrt(p)}, "numpy.sqrt cannot be traced"),
+    "NumPy": ({"update": lambda p, g, state, c: np.cbrt(p)}, "numpy.cbrt cannot be traced"),
     "no return": ({"update": lambda p, g, state, c: None}, "Mine.update returned NoneType"),
     "self": ({"update": lambda self, p, g, state, c: p}, r"Mine.update: .*\(p, g, state, c\), without self"),
     "self in coefficients": ({"coefficients": lambda self, options, step: {}}, r"coefficients: .*\(options, step\)"),
