@@ -31,6 +31,11 @@ def _logical(name: str, function: Callable[..., Value], operands: int = 2) -> Bu
     return Builtin(name, lambda *items: function(*(cast(unify(x)[0], BOOL) for x in items)), common, operands)
 
 
+def _sign(x: Value) -> Value:
+    # For 8-bit integers, the selects that floats use crash Mesa's compiler.
+    return where(x == 0, 0, functions.sign(x)) if x.is_float else x >> 8 * x.dtype.itemsize - 1 | cast(x > 0, x.dtype)
+
+
 def _sign_bit(x: Value) -> Value:
     return bits_of(x) < 0 if x.is_float else x < 0
 
@@ -88,7 +93,7 @@ OPERATIONS = {
         Builtin("rint", floats.rint, smallest_float),
         Builtin("copysign", floats.copysign, smallest_float),
         _NextAfter("nextafter", _next_after, smallest_float),
-        Builtin("sign", _of_values(lambda x: where(x == 0, 0, functions.sign(x))), no_bool),
+        Builtin("sign", _of_values(_sign), no_bool),
         Builtin("square", _of_values(lambda x: x * x), bool_as_int8),
         Builtin("reciprocal", lambda x: functions.power(x, -1), bool_as_int8),
         Builtin("signbit", _of_values(_sign_bit), _test),
