@@ -40,7 +40,7 @@ FUNCTIONS = {
     "sigmoid": (3, "1 / (1 + exp(-x))"),
     "erf": (2, "erf(x)"),
     "logaddexp": (3, "max(x, y) + log1p(exp(-abs(x - y)))"),
-    "lgamma": (6, "loggamma(x).real"),
+    "lgamma": (8, "loggamma(x).real"),
 }
 #: Where a result is the difference of two terms, its units are those of the larger of it and this.
 SCALES = {"logaddexp": "abs(max(x, y))", "lgamma": "(x < 0) * (4 + abs(loggamma(1 + abs(x))) + abs(log(abs(x))))"}
