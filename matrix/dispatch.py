@@ -39,7 +39,8 @@ _INSTEAD = {
         "select piecewise choose heaviside": "where",
         "digitize histogram interp": "searchsorted",
         "flatnonzero argwhere": "nonzero",
-        "divmod": "// and %",
+        "divmod fmod": "// and %",
+        "fabs": "abs",
         "float_power cbrt": "power",
         "deg2rad rad2deg radians degrees": "a product with pi / 180 or its inverse",
         "fmax fmin": "maximum or minimum, in which NaN wins",
@@ -53,6 +54,8 @@ _INSTEAD = {
 }
 #: NumPy makes these arrays through a Matrix only when that is given as `like=`.
 _MAKERS = frozenset({"arange", "array", "asarray", "empty", "eye", "full", "identity", "ones", "tri", "zeros"})
+#: These write into an ndarray, and would complain in words of their own.
+_WRITERS = frozenset({"copyto", "fill_diagonal", "place", "put", "putmask"})
 #: NumPy's functions call a method of their own name if there is one, and would then no longer give an ndarray.
 _with_methods = {"around"}
 #: Its `__array_function__` runs a function's own implementation.
@@ -99,6 +102,13 @@ def matrices_in(items: Sequence[Any], depth: int = 0) -> Iterator[Any]:
                 yield from matrices_in(item, depth + 1)
 
 
+def stacked(item: Any) -> Any:
+    """A list with a Matrix in it as one Matrix, made on the device. Anything else stays as it is."""
+    return (
+        namespace.asarray(item) if type(item) in (list, tuple) and next(matrices_in(item), None) is not None else item
+    )
+
+
 def _is_numpys_work(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return all(unwrap(item).device.info.memory == "host" for item in matrices_in([*args, *kwargs.values()]))
 
@@ -142,7 +152,11 @@ def call_function(like: ViewOwner, function: Any, types: Sequence[type], args: A
             hidden = _WithoutMethods(first)
             args, kwargs = ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"a": hidden})
     elif (own := _find(name)) is not None:
+        if unknown := kwargs.keys() & {"where", "initial"}:
+            raise TypeError(f"{name}: got {unknown.pop()}=, which Tercet lacks; first choose with tercet.numpy.where")
         return own(*args, **kwargs)
+    elif name in _WRITERS:
+        _refuse(name)
     try:
         # Some need no memory, such as `np.shape`, or only methods that a Matrix has.
         return _NDARRAY.__array_function__(function, (), args, kwargs)

@@ -25,7 +25,7 @@ from .ops import arithmetic, indexing, mathematics, products, reductions, sampli
 from .ops.elementwise import Operation
 from .ops.operands import NUMBERS, check_dtype, from_values, gather_operands
 from .ops.reductions import Stats, as_axes
-from .ops.values import as_shape, bits_of_number
+from .ops.values import as_shape, bits_of_number, is_whole
 
 Self = TypeVar("Self", bound="Matrix")
 Axis = int | Sequence[int] | None
@@ -36,6 +36,7 @@ _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
 def apply(operation: Operation, items: Sequence[Any], out: Any = None) -> Any:
     """One result of an elementwise operation, in `out` if that is given."""
+    items = [dispatch.stacked(item) if type(item) in (list, tuple) else item for item in items]
     if out is None:
         return wrap(operation(gather_operands(operation.name, items))[0])
     *operands, target = gather_operands(operation.name, items, [out])
@@ -51,6 +52,10 @@ def into(result: Matrix, out: Any) -> Matrix:
     return apply(arithmetic.POSITIVE, [result], out)  # type: ignore[no-any-return]
 
 
+def _with_arrays(index: Any) -> Any:
+    return tuple(map(dispatch.stacked, index)) if type(index) is tuple else dispatch.stacked(index)
+
+
 def _binary(operation: Operation, *, reflected: bool = False) -> Callable[[Matrix, Any], Matrix]:
     def method(self: Matrix, other: Any) -> Matrix:
         view = self._view
@@ -59,6 +64,11 @@ def _binary(operation: Operation, *, reflected: bool = False) -> Callable[[Matri
         elif type(other) not in NUMBERS:
             if not isinstance(other, (*NUMBERS, list, tuple, range)) and not hasattr(other, "shape"):
                 return NotImplemented  # type: ignore[no-any-return]
+            if operation is arithmetic.MULTIPLY and isinstance(other, list | tuple) and is_whole(self):
+                raise TypeError(
+                    f"got a {type(other).__name__} times one integer in a Matrix, which could mean to repeat it or to "
+                    f"scale it; write int(m), or tercet.numpy.multiply"
+                )
             return apply(operation, (other, self) if reflected else (self, other))  # type: ignore[no-any-return]
         result = _new(Matrix)
         result._view = operation((other, view) if reflected else (view, other))[0]
@@ -273,7 +283,7 @@ class Matrix(ViewOwner):
     def __getitem__(self, index: Any) -> Matrix:
         """A view for integers, slices, None and `...`. A single element, or what arrays and masks name, is copied."""
         if not indexing.is_basic(index):
-            return wrap(selection.gather(selection.select(self._view, index)))
+            return wrap(selection.gather(selection.select(self._view, _with_arrays(index))))
         view = indexing.sliced(self._view, index)
         # NumPy gives a scalar here, which later writes to the array leave alone.
         is_element = not view.layout.shape and ... not in (index if isinstance(index, tuple) else (index,))
@@ -282,7 +292,7 @@ class Matrix(ViewOwner):
     def __setitem__(self, index: Any, value: Any) -> None:
         if not indexing.is_basic(index):
             check_writeable(self._view, "the Matrix")
-            selection.assign(self._view, index, transfer.as_values(value, self._view))
+            selection.assign(self._view, _with_arrays(index), transfer.as_values(dispatch.stacked(value), self._view))
             return
         target = indexing.sliced(self._view, index)
         check_writeable(target, "the Matrix")
@@ -291,12 +301,15 @@ class Matrix(ViewOwner):
         elif isinstance(value, Matrix) and value.device is target.device and value.dtype in SUPPORTED:
             transfer.assign(target, value._view)
         else:
-            transfer.assign(target, transfer.as_values(value, target))
+            transfer.assign(target, transfer.as_values(dispatch.stacked(value), target))
 
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a Matrix with no axes has no length")
         return self.shape[0]
+
+    def __contains__(self, value: Any) -> bool:
+        return isinstance(equal := self == value, Matrix) and bool(equal.any())
 
     def __iter__(self) -> Iterator[Matrix]:
         return (self[row] for row in range(len(self)))
@@ -408,7 +421,7 @@ class Matrix(ViewOwner):
         if self.device.info.memory != "host":
             raise dispatch.HostMemoryError(
                 f"a Matrix on device {self.device} shares no memory with NumPy; copy it with .numpy(), "
-                f"or stay on the device with tercet.numpy.asarray"
+                f"or stay on the device with tercet.numpy.asarray, or with np.stack for a list of them"
             )
         return np.array(as_host_array(self._view), dtype, copy=copy)
 

@@ -26,6 +26,16 @@ def _copied(layer: object, memo: dict[int, Any] | None = None) -> object:
     return twin
 
 
+class _OnlyForItsOwnClass:
+    """A subclass gets None, which leaves its copies to `copy` and to its own `__getstate__`."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    def __get__(self, layer: object, kind: type) -> Any:
+        return _copied.__get__(layer, kind) if kind is self._kind else None
+
+
 def leave_activations_out(kind: Any) -> None:
     copyreg.pickle(kind, _pickled)
-    kind.__copy__ = kind.__deepcopy__ = _copied
+    kind.__copy__ = kind.__deepcopy__ = _OnlyForItsOwnClass(kind)

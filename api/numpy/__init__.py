@@ -6,7 +6,24 @@ import sys as _sys
 from math import e, inf, nan, pi
 from typing import Any as _Any
 
-from numpy import bool, bool_, dtype, float16, float32, float64, int8, int32, int64, newaxis, uint8
+from numpy import (
+    bool,
+    bool_,
+    dtype,
+    errstate,
+    float16,
+    float32,
+    float64,
+    floating,
+    int8,
+    int32,
+    int64,
+    integer,
+    intp,
+    issubdtype,
+    newaxis,
+    uint8,
+)
 
 from ..kernels.dtypes import bfloat16 as _bfloat16
 from ..matrix import dispatch as _dispatch

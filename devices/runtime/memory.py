@@ -67,7 +67,7 @@ def _before_reading(view: View, action: str) -> None:
 
 def as_host_array(view: View) -> Array:
     """A NumPy array that shares a view of host memory."""
-    _before_reading(view, "sharing memory with NumPy")
+    _before_reading(view, "sharing memory with NumPy (write tercet.numpy.sin for np.sin, and so on)")
     view.device.synchronize()
     array = host_array(view.buffer.address, view.layout, view.buffer.handle)
     array.flags.writeable = view.writeable
@@ -105,7 +105,7 @@ def read_number(view: View) -> Any:
 
 def upload(target: View, array: Array) -> None:
     """Copy a host array of the view's shape and dtype into it."""
-    recording.forbid("copying from the host")
+    recording.forbid("copying from the host (make constants and indices beforehand, or with tercet.numpy.arange)")
     if array.size == 0:
         return
     if not target.layout.is_dense and target.device.info.memory == "host":

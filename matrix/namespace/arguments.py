@@ -79,17 +79,18 @@ def asarray(
     if isinstance(a, Matrix) and dtype is None and device is None and order is None and not copy:
         return a
     check_choice(order, "order", ORDERS)
+    is_scalar = isinstance(a, np.generic)
     wanted, target = None if dtype is None else as_dtype(dtype), None if device is None else get_device(device)
     if isinstance(a, Matrix) and (target is None or target is a.device):
         if (wanted is None or wanted == a.dtype) and not copy and (order != "C" or a._view.layout.is_dense):
             return a
         if copy is not False:
             return a.astype(a.dtype if wanted is None else wanted)
-    elif not (copy or isinstance(a, Matrix)) and (shared := _sharing(a, wanted, target)) is not None:
+    elif not (copy or is_scalar or isinstance(a, Matrix)) and (shared := _sharing(a, wanted, target)) is not None:
         return asarray(shared, order=order, copy=copy)
     if copy is False:
         raise ValueError(f"copy: got False, but this {type(a).__name__} needs a copy for that dtype and device")
-    if type(a) in NUMBERS and abs(a) < 2**63:
+    if type(a) is float or (type(a) in NUMBERS and abs(a) < 2**63) or (is_scalar and a.dtype in SUPPORTED):
         # Unlike a copy from the host, this can be recorded.
         return Matrix.full((), a, type(a) if wanted is None else wanted, target)
     if isinstance(a, list | tuple) and (inner := next(matrices_in(a), None)) is not None:
@@ -115,8 +116,8 @@ def ascontiguousarray(a: Any, dtype: Any = None) -> Matrix:
     return array(a, dtype, copy=None, order="C", ndmin=1)
 
 
-def copy(a: Any) -> Matrix:
-    return array(a)
+def copy(a: Any, order: str = "K") -> Matrix:
+    return array(a, order=order)
 
 
 def from_dlpack(x: Any, /, *, device: DeviceName = None, copy: bool | None = None) -> Matrix:

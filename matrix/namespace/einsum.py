@@ -10,7 +10,8 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from ...kernels.dtypes import HALVES, arithmetic, as_dtype, promote
-from ..matrix import Matrix, into
+from ..matrix import Matrix, into, wrap
+from ..ops import indexing
 from .arguments import along, as_arrays, asarray, whole
 from .products import contract
 
@@ -81,7 +82,7 @@ def _without_repeats(term: _Term) -> _Term:
         while len(places := [at for at, each in enumerate(labels) if each == label][:2]) == 2:
             if array.shape[places[0]] != array.shape[places[1]]:
                 raise ValueError(f"einsum: got shape {term.array.shape}, expected equal lengths where {label} repeats")
-            array = array.diagonal(0, *places)
+            array = wrap(indexing.diagonal(array._view, 0, *places))
             labels = [*(each for at, each in enumerate(labels) if at not in places), label]
     return _Term(array, labels)
 
@@ -111,7 +112,8 @@ def _needed(output: list[str], terms: list[_Term], *without: int) -> set[str]:
 def _summed(term: _Term, needed: set[str]) -> _Term:
     axes = tuple(axis for axis, label in enumerate(term.labels) if label not in needed)
     labels = [label for label in term.labels if label in needed]
-    return _Term(term.array.sum(axes, term.array.dtype), labels) if axes else term
+    dtype = term.array.dtype
+    return _Term(term.array.sum(axes, arithmetic(dtype) if dtype in HALVES else dtype), labels) if axes else term
 
 
 def _product(a: _Term, b: _Term, needed: set[str]) -> _Term:
@@ -123,7 +125,7 @@ def _product(a: _Term, b: _Term, needed: set[str]) -> _Term:
 
 
 def einsum(*operands: Any, out: Any = None, dtype: Any = None, optimize: Any = False) -> Matrix:
-    """A sum of products, never a view. Operands meet in pairs, the smallest result first, whatever `optimize` is."""
+    """A sum of products. Operands meet in pairs, the smallest result first, whatever `optimize` is."""
     if len(operands) < 2 or len(operands) > 2 * _MOST_OPERANDS + 1:
         raise ValueError(f"einsum: got {len(operands)} arguments, expected subscripts and 1 to {_MOST_OPERANDS} arrays")
     subscripts, given = (operands[0], operands[1:]) if isinstance(operands[0], str) else _from_lists(operands)
@@ -144,4 +146,4 @@ def einsum(*operands: Any, out: Any = None, dtype: Any = None, optimize: Any = F
         first, second = min(itertools.combinations(range(len(terms)), 2), key=cost)
         terms[first] = _product(terms[first], terms[second], _needed(output, terms, first, second))
         del terms[second]
-    return into(asarray(terms[0].ordered(output), result, "C", copy=len(arrays) == 1 or None), out)
+    return into(asarray(terms[0].ordered(output), result, "C" if arrays[1:] else None), out)

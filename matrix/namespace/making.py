@@ -14,6 +14,7 @@ from ...kernels.dtypes import BOOL, FLOAT64, FLOATS, INT64, arithmetic, as_dtype
 from .. import functions
 from ..matrix import DeviceName, Matrix, wrap
 from ..ops import indexing
+from ..ops.reductions import averaged_dtype
 from ..ops.values import host_values
 from .arguments import ORDERS, as_arrays, asarray, check_choice, shape_of, whole
 
@@ -47,24 +48,28 @@ def ones(shape: Any, dtype: Any = None, order: str = "C", *, device: DeviceName 
     return full(shape, 1.0, dtype, order, device=device)
 
 
-def empty_like(prototype: Any, dtype: Any = None, *, shape: Any = None, device: DeviceName = None) -> Matrix:
+def empty_like(
+    prototype: Any, dtype: Any = None, order: str = "K", *, shape: Any = None, device: DeviceName = None
+) -> Matrix:
     like = prototype if isinstance(prototype, np.ndarray) else asarray(prototype)
     home = like.device if device is None and isinstance(like, Matrix) else device
-    return empty(like.shape if shape is None else shape, like.dtype if dtype is None else dtype, device=home)
+    return empty(like.shape if shape is None else shape, like.dtype if dtype is None else dtype, order, device=home)
 
 
-def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None, device: DeviceName = None) -> Matrix:
-    result = empty_like(a, dtype, shape=shape, device=device)
+def full_like(
+    a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None, device: DeviceName = None
+) -> Matrix:
+    result = empty_like(a, dtype, order, shape=shape, device=device)
     result[...] = fill_value
     return result
 
 
-def zeros_like(a: Any, dtype: Any = None, *, shape: Any = None, device: DeviceName = None) -> Matrix:
-    return full_like(a, 0, dtype, shape=shape, device=device)
+def zeros_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None, device: DeviceName = None) -> Matrix:
+    return full_like(a, 0, dtype, order, shape=shape, device=device)
 
 
-def ones_like(a: Any, dtype: Any = None, *, shape: Any = None, device: DeviceName = None) -> Matrix:
-    return full_like(a, 1, dtype, shape=shape, device=device)
+def ones_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None, device: DeviceName = None) -> Matrix:
+    return full_like(a, 1, dtype, order, shape=shape, device=device)
 
 
 def _finite(value: Any, argument: str) -> Any:
@@ -109,6 +114,8 @@ def linspace(
     (num,) = shape_of(whole(num, "num"), "num")
     if isinstance(start, Matrix) or isinstance(stop, Matrix):
         start, stop = as_arrays("linspace", [start, stop], keep_numbers=True)
+        # The difference of integers could wrap.
+        start, stop = (asarray(x, averaged_dtype(x.dtype)) if isinstance(x, Matrix) else x for x in (start, stop))
         step = (stop - start) / max(num - 1 if endpoint else num, 1)
         result = arange(num, dtype=step.dtype, device=step.device)[(..., *[None] * step.ndim)] * step + start
         if endpoint and num > 1:

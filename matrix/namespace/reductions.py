@@ -6,9 +6,9 @@ import builtins
 import math
 from typing import Any
 
-from ...kernels.dtypes import BOOL, FLOATS, arithmetic, as_dtype
+from ...kernels.dtypes import BOOL, FLOATS, arithmetic, as_dtype, promote
 from .. import functions
-from ..matrix import Axis, Matrix, into, wrap
+from ..matrix import Axis, Matrix, asmatrix, into, wrap
 from ..ops import loops, reductions
 from ..ops.arithmetic import ADD, MULTIPLY, Builtin
 from ..ops.operands import check_dtype
@@ -48,8 +48,15 @@ def argmax(a: Any, axis: Axis = None, out: Any = None, *, keepdims: bool = False
     return asarray(a).argmax(axis, out, keepdims=keepdims)
 
 
+def _for_out(a: Any, dtype: Any, out: Any) -> Any:
+    """Without a dtype, NumPy computes in that of `out` where it is the wider one."""
+    if dtype is not None or out is None:
+        return dtype
+    return promote(reductions.summed_dtype(asarray(a).dtype), asmatrix(out).dtype)
+
+
 def prod(a: Any, axis: Axis = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Matrix:
-    array = asarray(a)
+    dtype = _for_out(array := asarray(a), dtype, out)
     result = reductions.summed_dtype(array.dtype) if dtype is None else as_dtype(dtype)
     return array._reduced(reductions.plain("prod", array.dtype, result), axis, keepdims, out)
 
@@ -136,11 +143,11 @@ def accumulate(operation: Builtin, a: Any, axis: int | None, dtype: Any) -> Matr
 
 
 def cumsum(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> Matrix:
-    return into(accumulate(ADD, a, axis, dtype), out)
+    return into(accumulate(ADD, a, axis, _for_out(a, dtype, out)), out)
 
 
 def cumprod(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> Matrix:
-    return into(accumulate(MULTIPLY, a, axis, dtype), out)
+    return into(accumulate(MULTIPLY, a, axis, _for_out(a, dtype, out)), out)
 
 
 def _cumulative(operation: Builtin, x: Matrix, axis: int | None, dtype: Any, initial: int | None) -> Matrix:
@@ -157,13 +164,13 @@ def _cumulative(operation: Builtin, x: Matrix, axis: int | None, dtype: Any, ini
 def cumulative_sum(
     x: Any, /, *, axis: int | None = None, dtype: Any = None, out: Any = None, include_initial: bool = False
 ) -> Matrix:
-    return into(_cumulative(ADD, asarray(x), axis, dtype, 0 if include_initial else None), out)
+    return into(_cumulative(ADD, asarray(x), axis, _for_out(x, dtype, out), 0 if include_initial else None), out)
 
 
 def cumulative_prod(
     x: Any, /, *, axis: int | None = None, dtype: Any = None, out: Any = None, include_initial: bool = False
 ) -> Matrix:
-    return into(_cumulative(MULTIPLY, asarray(x), axis, dtype, 1 if include_initial else None), out)
+    return into(_cumulative(MULTIPLY, asarray(x), axis, _for_out(x, dtype, out), 1 if include_initial else None), out)
 
 
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Matrix:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any
 
 from ...devices.runtime.overlap import overlaps
@@ -13,10 +14,41 @@ from ..ops.reductions import as_axes
 from .arguments import along, array, as_arrays, asarray, check_choice, one_axis, shape_of, whole, wholes
 
 __all__ = [
-    "array_split", "atleast_1d", "atleast_2d", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "diagonal",
-    "expand_dims", "flip", "matrix_transpose", "moveaxis", "permute_dims", "ravel", "reshape", "split", "squeeze",
-    "swapaxes", "transpose", "unstack",
+    "array_split",
+    "atleast_1d",
+    "atleast_2d",
+    "broadcast_arrays",
+    "broadcast_shapes",
+    "broadcast_to",
+    "diagonal",
+    "expand_dims",
+    "flip",
+    "matrix_transpose",
+    "moveaxis",
+    "ndim",
+    "permute_dims",
+    "ravel",
+    "reshape",
+    "shape",
+    "size",
+    "split",
+    "squeeze",
+    "swapaxes",
+    "transpose",
+    "unstack",
 ]  # fmt: skip
+
+
+def shape(a: Any) -> Shape:
+    return tuple(a.shape if hasattr(a, "shape") else asarray(a).shape)
+
+
+def ndim(a: Any) -> int:
+    return len(shape(a))
+
+
+def size(a: Any, axis: int | None = None) -> int:
+    return math.prod(shape(a)[at] for at in as_axes(axis, ndim(a)))
 
 
 def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Matrix:

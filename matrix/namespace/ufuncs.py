@@ -10,7 +10,7 @@ import numpy as np
 from ...devices.interop.foreign import is_instance, mark_written
 from ...devices.runtime import recording
 from ...devices.runtime.checks import check_writeable
-from ...kernels.dtypes import as_dtype
+from ...kernels.dtypes import BOOL, as_dtype
 from ...kernels.ir.graph import Value, is_tracing
 from .. import functions
 from ..matrix import Axis, Matrix, apply, asmatrix, into
@@ -41,6 +41,7 @@ _REDUCTIONS: dict[str, Callable[..., Matrix]] = {
     "logical_or": reductions.any,
     "logaddexp": reductions.logsumexp,
 }
+_TESTS = ("less", "greater", "equal", "not_equal", "is", "logical", "signbit")
 _ACCUMULATING = ("add", "multiply", "maximum", "minimum")
 _SCATTERING = (*_ACCUMULATING, "subtract")
 
@@ -83,7 +84,8 @@ class Ufunc:
         if not self.nin <= len(operands) <= self.nin + (out is None):
             raise TypeError(f"{name}: got {len(operands)} operands, expected {self.nin}")
         out = operands[-1] if len(operands) > self.nin else out[0] if type(out) is tuple and len(out) == 1 else out
-        if dtype is not None:
+        # A comparison's dtype is that of its result.
+        if dtype is not None and not (as_dtype(dtype) == BOOL and name.startswith(_TESTS)):
             items = tuple(_converted(item, as_dtype(dtype), name) for item in items)
         return elementwise(self._call, name, items, out)
 

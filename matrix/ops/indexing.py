@@ -57,7 +57,7 @@ def is_array_index(item: object) -> bool:
 def _is_integer(index: object) -> bool:
     if isinstance(index, np.ndarray):
         return index.ndim == 0 and index.dtype.kind in "iu"
-    return is_whole(index)
+    return not isinstance(index, ViewOwner) and is_whole(index)
 
 
 def _entries(index: Any, shape: Shape) -> Sequence[Any]:

@@ -13,6 +13,7 @@ from ...devices.interop.foreign import is_instance
 from ...devices.registry import open_device
 from ...devices.runtime import recording
 from ...devices.runtime.memory import dense_copy, download, from_host
+from ...devices.runtime.view import ViewOwner, unwrap
 from ...kernels.dtypes import FLOAT64, SUPPORTED, Array, DType, is_bfloat16
 from ...kernels.layout import Shape
 
@@ -21,7 +22,11 @@ MAX_AXES = 32
 
 def is_whole(value: object) -> bool:
     # The first test is only for speed: asking an abstract class takes half a microsecond.
-    return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
+    if type(value) is int:
+        return True
+    if isinstance(value, ViewOwner):
+        return not unwrap(value).layout.shape and unwrap(value).layout.dtype.kind in "iu"
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def as_shape(shape: Any, argument: str = "shape", *, lowest: int = 0) -> Shape:

@@ -77,7 +77,7 @@ _INTERNAL = {
 #: The special methods that give a class syntax or a protocol.
 _SPECIAL = re.compile(
     r"__([ri]?(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift|matmul)|neg|pos|abs|invert|eq|ne|lt|le|gt|ge"
-    r"|bool|int|float|index|round|len|iter|getitem|setitem|enter|exit|array|array_(ufunc|function|namespace)|dlpack"
+    r"|bool|int|float|index|round|len|iter|contains|getitem|setitem|enter|exit|array|array_(ufunc|function|namespace)|dlpack"
     r"|dlpack_device|cuda_array_interface)__"
 )
 

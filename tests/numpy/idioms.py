@@ -145,6 +145,13 @@ INDEXING = _lines("""
     a[:, j] += 1; n[n < 0] = 2.7; a, n
     v[[1, 2, 3]] = v[:3]; a[::-1][i] = v; a.T[j, 1] = 5; a, v
     a.fill(2); a
+    v[:3] = [a[0, 0], 2, a[1, 1]]; v, a[[i[0], i[3]]], w * [a[0, 0], a[0, 1], a[0, 2]]
+    np.einsum("ii->i", a[:, :5])[:] += 1; a
+    np.shape(a), np.ndim(a), np.size(a), np.size(a, 1), a[1, 2] in a, 99 in a, a.reshape(i[0] + 3, -1).sum(i[1])
+    np.linspace(small[0], small[1], 3), np.less(v, 0.5, dtype=bool), np.zeros_like(a, order="C"), np.copy(a, "C")
+    np.prod(n + 99, out=np.zeros_like(v, "float64", shape=())), np.cumsum(small, out=np.zeros_like(v[:5]))
+    np.einsum("i,j->", (u[0] * 7e4).astype("float16"), (u[1] / 1e4).astype("float16"), dtype="float16") < 1e4
+    np.errstate, np.issubdtype(a.dtype, np.floating), np.issubdtype(np.intp, np.integer)
     np.take(a, j), np.take(a, i, 0), a.take([[0, 1]], 1), np.take(v, 2), np.take(v, [True, False])
     np.take(a, j * 3, 1, mode="wrap"), np.take(a, j * 3, 1, mode="clip")
     np.take_along_axis(a, a.argsort(1)[:, :3], 1), np.take_along_axis(t, t.argmax(0, keepdims=True), 0), np.take_along_axis(a, j, None)

@@ -124,6 +124,14 @@ def test_a_pickle_holds_nothing_of_the_last_batch_and_a_copy_does(loss):
     assert_same_bits(copy.copy(loss).backward().numpy(), loss.backward().numpy())
 
 
+def test_a_subclass_of_a_layer_decides_how_it_is_copied():
+    class Forgetful(nn.ReLU):
+        def __getstate__(self):
+            return {"was_copied": True}
+
+    assert copy.deepcopy(Forgetful()).was_copied and copy.copy(Forgetful()).was_copied
+
+
 def test_a_loss_scaler_has_heard_of_its_last_step():
     scaler, optimizer = optim.LossScaler(8.0), optim.SGD([Matrix([1.0], device="numpy")])
     result = scaler.step(optimizer, [Matrix([np.inf], device="numpy")])
