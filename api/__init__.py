@@ -25,8 +25,11 @@ from .matrix.functions import (
     where,
 )
 from .matrix.matrix import Matrix, Parameter, asmatrix, matmul
+from .matrix.rows import RowGradient
 from .matrix.user_kernel import kernel
 from .train.session import TrainingSession
+from .transforms.gradients.calls import grad, hessian, jacobian, stop_gradient, value_and_grad, vjp
+from .transforms.gradients.custom import custom_gradient
 
 __version__ = "0.1.0"
 
@@ -36,18 +39,23 @@ __all__ = [
     "DeviceError",
     "Matrix",
     "Parameter",
+    "RowGradient",
     "TrainingSession",
     "add",
     "asmatrix",
     "average",
     "clip",
     "concatenate",
+    "custom_gradient",
     "devices",
     "divide",
     "exp",
     "formats",
     "get_device",
     "get_num_threads",
+    "grad",
+    "hessian",
+    "jacobian",
     "kernel",
     "list_devices",
     "load",
@@ -66,8 +74,11 @@ __all__ = [
     "set_num_threads",
     "softmax",
     "sqrt",
+    "stop_gradient",
     "subtract",
     "tanh",
     "train",
+    "value_and_grad",
+    "vjp",
     "where",
 ]

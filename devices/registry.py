@@ -16,6 +16,7 @@ from .backends.cpu import MAX_THREADS, CpuDevice
 from .backends.evaluator import NumpyDevice
 from .protocol import Device, DeviceError
 from .reproducible import WithoutGemm, without_gemm
+from .runtime import listening
 from .runtime.checks import check_count
 
 #: A back end gives one function for each of its devices, which opens it; or it raises `DeviceError`.
@@ -140,7 +141,9 @@ def get_device(name: str | Device | None = "auto", *, reproducible: bool = False
     "auto" is the one that TERCET_DEVICE names, or else CUDA, then an OpenCL GPU, then the CPU. A named device that is
     missing raises `DeviceError`. With `reproducible`, matrix products never go to a vendor's library.
     """
-    if name is None or isinstance(name, str):
+    if name is None and listening.current.device is not None:
+        device = listening.current.device
+    elif name is None or isinstance(name, str):
         device = _named("auto" if name is None else name)
     elif hasattr(name, "bind") and hasattr(name, "info"):
         device = name

@@ -2,17 +2,20 @@
 
 On host memory NumPy does the work itself and gives an ndarray, as programs have always been able to rely on. The
 exceptions are the operators' ufuncs, which `Matrix.__array_ufunc__` keeps. On any other device it cannot, so the call
-goes to Tercet's function of the same name.
+goes to Tercet's function of the same name. Inside `grad` it does so on every device.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
 
+from ..devices.runtime import listening
 from ..devices.runtime.view import ViewOwner, unwrap
 from ..kernels.ir.names import numpy_name
 from .ops.values import MAX_AXES
@@ -109,7 +112,7 @@ def stacked(item: Any) -> Any:
     )
 
 
-def _is_numpys_work(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def _is_on_host(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return all(unwrap(item).device.info.memory == "host" for item in matrices_in([*args, *kwargs.values()]))
 
 
@@ -123,14 +126,47 @@ def _shared(item: Any) -> Any:
     )
 
 
+def _is_tercets_work(own: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return not _is_on_host(args, kwargs) or (listening.current.device is not None and own is not None)
+
+
+def _call_own(own: Callable[[], Any], by_numpy: Callable[[], Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        return own()
+    except (TypeError, ValueError):
+        # A layer that is only ever run forward may rely on arguments that NumPy alone takes.
+        if not (listening.current.is_lenient and _is_on_host(args, kwargs)):
+            raise
+    return by_numpy()
+
+
 def call_ufunc(ufunc: np.ufunc, form: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     """`form` is "__call__", or a method of the ufunc such as "at"."""
-    if _is_numpys_work(inputs, options):
-        return getattr(ufunc, form)(*map(_shared, inputs), **{key: _shared(item) for key, item in options.items()})
-    if "out" in options:
-        options["out"] = options["out"][0]
-    function = getattr(_find(numpy_name(ufunc)) or _refuse(ufunc.__name__), form, None)
-    return (function or _refuse(f"{ufunc.__name__}.{form}"))(*inputs, **options)
+
+    def by_numpy() -> Any:
+        with _naming(name):
+            return getattr(ufunc, form)(*map(_shared, inputs), **{key: _shared(x) for key, x in options.items()})
+
+    name = ufunc.__name__ if form == "__call__" else f"{ufunc.__name__}.{form}"
+    own = getattr(_find(numpy_name(ufunc)), form, None)
+    if not _is_tercets_work(own, inputs, options):
+        return by_numpy()
+    out = {"out": options["out"][0]} if "out" in options else {}
+    return _call_own(partial(own or _refuse(name), *inputs, **options | out), by_numpy, inputs, options)
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """Around NumPy's own work on a Matrix, for when it cannot have the values."""
+    try:
+        yield
+    except HostMemoryError:
+        _refuse(name)
+    except listening.GradientError:
+        raise listening.GradientError(
+            f"NumPy's {name} has no gradient, since tercet.numpy lacks it; write {_INSTEAD.get(name, 'it out')}, give "
+            f"it a rule with tercet.custom_gradient, or make its input a constant with tercet.stop_gradient"
+        ) from None
 
 
 class _WithoutMethods:
@@ -147,18 +183,24 @@ def call_function(like: ViewOwner, function: Any, types: Sequence[type], args: A
     name = numpy_name(function)
     if name in _MAKERS:
         return _find(name)(*args, **kwargs | {"device": unwrap(like).device})
-    if unwrap(like).device.info.memory == "host" and _is_numpys_work(args, kwargs):
+
+    def by_numpy() -> Any:
+        given, options = args, kwargs
         if name in _with_methods and isinstance(first := args[0] if args else kwargs.get("a"), ViewOwner):
             hidden = _WithoutMethods(first)
-            args, kwargs = ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"a": hidden})
-    elif (own := _find(name)) is not None:
+            given, options = ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"a": hidden})
+        # Some need no memory, such as `np.shape`, or only methods that a Matrix has.
+        with _naming(name or function.__name__):
+            return _NDARRAY.__array_function__(function, (), given, options)
+
+    def by_tercet() -> Any:
         if unknown := kwargs.keys() & {"where", "initial"}:
             raise TypeError(f"{name}: got {unknown.pop()}=, which Tercet lacks; first choose with tercet.numpy.where")
         return own(*args, **kwargs)
-    elif name in _WRITERS:
+
+    own = _find(name)
+    if not _is_tercets_work(own, [like, *args], kwargs):
+        return by_numpy()
+    if name in _WRITERS:
         _refuse(name)
-    try:
-        # Some need no memory, such as `np.shape`, or only methods that a Matrix has.
-        return _NDARRAY.__array_function__(function, (), args, kwargs)
-    except HostMemoryError:
-        _refuse(name or function.__name__)
+    return by_numpy() if own is None else _call_own(by_tercet, by_numpy, args, kwargs)

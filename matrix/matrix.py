@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from ..devices.interop.foreign import is_device_array, view_of
 from ..devices.protocol import Device
 from ..devices.registry import get_device, pickled_by_name
+from ..devices.runtime import listening
 from ..devices.runtime.checks import check_flag, check_same_device, check_shape, check_writeable
 from ..devices.runtime.memory import as_host_array, dense_copy, download, fill, read_number
 from ..devices.runtime.view import View, ViewOwner, allocate
@@ -26,6 +28,7 @@ from .ops.elementwise import Operation
 from .ops.operands import NUMBERS, check_dtype, from_values, gather_operands
 from .ops.reductions import Stats, as_axes
 from .ops.values import as_shape, bits_of_number, is_whole
+from .rows import RowGradient
 
 Self = TypeVar("Self", bound="Matrix")
 Axis = int | Sequence[int] | None
@@ -104,6 +107,7 @@ class Matrix(ViewOwner):
 
     def __init__(self, data: Any, dtype: object = None, device: DeviceName = None) -> None:
         wanted = None if dtype is None else as_dtype(dtype, self._DTYPES)
+        data = data if listening.current.device is None else dispatch.stacked(data)
         if not is_device_array(data):
             self._view = from_values(get_device(device), data, wanted)
             return
@@ -120,8 +124,12 @@ class Matrix(ViewOwner):
         """Uninitialised memory."""
         target, layout = get_device(device), Layout.dense(as_dtype(dtype, cls._DTYPES), as_shape(shape))
         check_dtype(target, layout.dtype, "dtype")
+        return cls._of(allocate(target, layout))
+
+    @classmethod
+    def _of(cls: type[Self], view: View) -> Self:
         result = _new(cls)
-        result._view = allocate(target, layout)
+        result._view = view
         return result
 
     @classmethod
@@ -210,7 +218,8 @@ class Matrix(ViewOwner):
             raise ValueError(
                 f"got a Matrix of shape {self.shape}, expected one element; reduce it first, as with .max()"
             )
-        return read_number(self._view)
+        value = read_number(self._view)
+        return listening.listener.number(self._view, value) if listening.tapes else value
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
@@ -266,8 +275,8 @@ class Matrix(ViewOwner):
 
     @property
     def T(self) -> Matrix:
-        device, buffer, (dtype, shape, strides), writeable = self._view
-        return wrap(View(device, buffer, Layout(dtype, shape[::-1], strides[::-1]), writeable))
+        dtype, shape, strides = self._view.layout
+        return wrap(self._view.reshaped(Layout(dtype, shape[::-1], strides[::-1])))
 
     @property
     def mT(self) -> Matrix:
@@ -418,6 +427,7 @@ class Matrix(ViewOwner):
         return exchange.native(self._view)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        (listening.before_leaving if copy else listening.before_sharing)(self._view, "turning it into a NumPy array")
         if self.device.info.memory != "host":
             raise dispatch.HostMemoryError(
                 f"a Matrix on device {self.device} shares no memory with NumPy; copy it with .numpy(), "
@@ -468,6 +478,8 @@ class Matrix(ViewOwner):
         return int(self)
 
     def __float__(self) -> float:
+        # The math module and NumPy's assignments come this way too, and would lose the gradient without a word.
+        listening.before_leaving(self._view, "turning it into a float (to branch on it or to print it, call .item())")
         return float(self.item())
 
     def __round__(self, ndigits: int | None = None) -> Any:
@@ -500,35 +512,50 @@ class Parameter(Matrix):
     def __init__(self, data: Any, dtype: object = None, device: DeviceName = None) -> None:
         super().__init__(data, dtype, device)
         as_dtype(self.dtype, FLOATS, "the dtype of a Parameter")
+        self.requires_grad = data.requires_grad if isinstance(data, Parameter) else True
+
+    @classmethod
+    def _of(cls: type[Self], view: View) -> Self:
+        view.storage.is_trained = True  # type: ignore[union-attr]
+        return super()._of(view)
 
     @property
-    def grad(self) -> Matrix | None:
-        """None at first. Assign any float array of the same shape and device; its memory is shared, not copied."""
+    def requires_grad(self) -> bool:
+        """Set it to False to freeze the Parameter. It then has no gradient, so optimizers leave it alone."""
+        return self._view.storage.is_trained  # type: ignore[union-attr]
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self._view.storage.is_trained = check_flag(value, "requires_grad")  # type: ignore[union-attr]
+
+    @property
+    def grad(self) -> Any:
+        """None at first. Assign a `RowGradient`, or a float array of the same shape and device, which is shared."""
         try:
-            return self._grad
+            return self._grad if self._view.storage.is_trained else None  # type: ignore[union-attr]
         except AttributeError:
             return None
 
     @grad.setter
     def grad(self, gradient: Any) -> None:
-        if gradient is not None:
+        if gradient is not None and type(gradient) is not RowGradient:
             view = view_of(gradient, "grad", self.device)
             check_same_device(view, "grad", self._view, "the Parameter")
             check_shape(view, "grad", self.shape)
             as_dtype(view.layout.dtype, FLOATS, "grad")
             gradient = gradient if isinstance(gradient, Matrix) else wrap(view)
-        self._grad: Matrix | None = gradient
+        self._grad: Matrix | RowGradient | None = gradient
 
     def __deepcopy__(self, _: object = None) -> Matrix:
         twin = type(self)(self)
-        twin.grad = None if self.grad is None else self.grad.copy()
+        twin.grad = copy.deepcopy(self.grad)
         return twin
 
     __copy__ = __deepcopy__
 
     def __reduce__(self) -> tuple[Any, ...]:
         make, arguments, attributes = super().__reduce__()
-        return make, arguments, (attributes, {"_grad": self.grad})
+        return make, arguments, (attributes, {"_grad": self.grad, "requires_grad": self.requires_grad})
 
 
 _new = object.__new__
@@ -541,12 +568,10 @@ def wrap(view: View) -> Matrix:
 
 
 def _unpickle(kind: type[Matrix], values: Array, device: Device) -> Matrix:
-    matrix = _new(kind)
-    matrix._view = from_values(device, values, None)
-    return matrix
+    return kind._of(from_values(device, values, None))
 
 
-def restore_gradients(pairs: Iterable[tuple[Parameter, Matrix | None]]) -> None:
+def restore_gradients(pairs: Iterable[tuple[Parameter, Any]]) -> None:
     """Give parameters gradients that they have had before, and that therefore need no check."""
     for parameter, gradient in pairs:
         parameter._grad = gradient

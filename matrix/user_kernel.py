@@ -50,8 +50,8 @@ class _Traced(Operation):
         self._function = function
         self.is_tuple = False
 
-    def trace(self, trace: Trace, kinds: Sequence[Kind]) -> tuple[list[tuple[Value, DType]], list[DType]]:
-        """The results with their dtypes, and the dtypes of the numbers."""
+    def trace(self, trace: Trace, kinds: Sequence[Kind]) -> tuple[list[tuple[Value, DType]], list[DType], list[Value]]:
+        """The results with their dtypes, the dtypes of the numbers, and the arguments."""
         arrays = [kind for kind in kinds if not isinstance(kind, type)]
         floats = [dtype for dtype in arrays if dtype in FLOATS]
         # Among integer arrays, a NumPy float is the way to ask for less than float64.
@@ -74,17 +74,17 @@ class _Traced(Operation):
             values = [unify(result)[0] for result in results]
         if {node for node in ordered(values) if node.op in ("load", "scalar")} - set(ordered(arguments)):
             raise TraceError(f"{self.name} uses a traced value kept from another call; pass it as an argument")
-        return [(value, _stored_dtype(value, real)) for value in values], scalars
+        return [(value, _stored_dtype(value, real)) for value in values], scalars, arguments
 
     def define(self, kinds: Sequence[Kind], outs: Sequence[DType] | None) -> TracedOperation:
         trace = Trace()
-        results, scalars = self.trace(trace, kinds)
+        results, scalars, arguments = self.trace(trace, kinds)
         if outs is not None and len(outs) != len(results):
             raise ValueError(f"out: got {len(outs)} array(s), expected {len(results)}, one for each result")
         for position, (value, dtype) in enumerate(results):
             stored = dtype if outs is None else outs[position]
             trace.stream(stored).store(value if stored == dtype or value.is_float else convert(value, dtype))
-        return TracedOperation(Map(trace), scalars, [dtype for _, dtype in results])
+        return TracedOperation(Map(trace), scalars, [dtype for _, dtype in results], arguments, [x for x, _ in results])
 
 
 def _drop_plans(maps: Mapping[Any, TracedOperation], reducing: Mapping[Any, tuple[Reduction, Any]]) -> None:
@@ -110,7 +110,7 @@ class FusedKernel:
                 raise TraceError(f"kernel: got the parameter {name!r}, expected plain ones not called {self._reserved}")
         self._operation = _Traced(function)
         self._reduce = reduce
-        self._reductions: dict[tuple[Kind, ...], tuple[Reduction, list[DType]]] = {}
+        self._reductions: dict[tuple[Kind, ...], tuple[Reduction, Sequence[DType]]] = {}
         weakref.finalize(self, _drop_plans, self._operation._definitions, self._reductions).atexit = False
         update_wrapper(self, function)
 
@@ -124,21 +124,21 @@ class FusedKernel:
             args = bound.args
         return gather_operands(self._operation.name, args, outs)
 
-    def _reduction(self, operands: Sequence[Any]) -> tuple[Reduction, list[DType]]:
+    def _reduction(self, operands: Sequence[Any]) -> tuple[Reduction, Sequence[DType]]:
         kinds = tuple(item.layout.dtype if type(item) is View else type(item) for item in operands)
         if kinds not in self._reductions:
-            results, scalars = self._operation.trace(Trace(), kinds)
+            traced = self._operation.traced(operands)
             if self._operation.is_tuple:
                 raise TraceError(f"{self._operation.name} returned a tuple, expected one value to reduce")
             widen = {"sum": reductions.summed_dtype, "mean": reductions.averaged_dtype}.get(str(self._reduce))
-            dtype = widen(results[0][1]) if widen else results[0][1]
+            dtype = widen(traced.results[0]) if widen else traced.results[0]
 
             def element(trace: Trace) -> Value:
                 value = self._operation.trace(trace, kinds)[0][0][0]
                 # Wrapping does not keep order, so 8-bit values wrap before they are compared.
                 return value if widen or value.is_float else convert(value, dtype)
 
-            self._reductions[kinds] = reductions.combining(str(self._reduce), element, dtype), scalars
+            self._reductions[kinds] = reductions.combining(str(self._reduce), element, dtype, traced), traced.scalars
         return self._reductions[kinds]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -168,7 +168,7 @@ class FusedKernel:
         axes = reductions.as_axes(axis, len(shape))
         if self._reduce in ("min", "max"):
             reductions.check_not_empty(name, shape, axes)
-        inputs = [View(device, view.buffer, view.layout.broadcast(shape)) for view in views]
+        inputs = [view._replace(device=device, layout=view.layout.broadcast(shape)) for view in views]
         scalars = [as_scalar(number, dtype, name) for number, dtype in zip(numbers, dtypes)]
         keepdims = check_flag(keepdims, "keepdims")
         return wrap(reductions.reduce(reduction, inputs, axes, keepdims, scalars)[0])

@@ -14,7 +14,7 @@ from ..devices.runtime.signals import Interrupts
 from ..kernels.dtypes import FLOATS, as_dtype
 from ..kernels.math.random import name_key, step_key
 from ..matrix.io.names import misfit
-from ..matrix.io.stored import HasTraits, Traits, traits_of
+from ..matrix.io.stored import HasParameters, HasTraits, Traits, traits_of
 from ..matrix.matrix import Matrix, Parameter, wrap
 from .description import built_in, is_built_in, options_of
 from .functional.arrays import as_input, gradient_of
@@ -23,7 +23,7 @@ from .options import HasOptions, members
 Self = TypeVar("Self", bound="Layer")
 
 
-class Layer(HasOptions, HasTraits):
+class Layer(HasOptions, HasTraits, HasParameters):
     """Subclass it with `forward` and `backward`.
 
     Parameters and Layers are found among its attributes, also inside lists, tuples and dicts.

@@ -170,7 +170,7 @@ def as_batch(data: Any, argument: str) -> Any:
 
 def _loader(target: Matrix) -> Callable[[Matrix | Array], None]:
     """`target.copy_from`, with short cuts for a NumPy array that needs no conversion."""
-    device, buffer, layout, _ = unwrap(target)
+    device, buffer, layout, *_ = unwrap(target)
     shared = as_host_array(unwrap(target)) if isinstance(device, HostDevice) else None
 
     def load(source: Matrix | Array) -> None:

@@ -14,6 +14,7 @@ from ...kernels.layout import Layout
 from ...kernels.skeletons.base import Definition, PlannedLaunch
 from ...kernels.skeletons.map import Map, Operands
 from ..protocol import Buffer, Command, Device
+from .listening import primitive
 from .recording import current as _recording
 from .recording import submit
 from .view import View, no_float64
@@ -94,6 +95,7 @@ def prepare(
     return plan
 
 
+@primitive
 def launch(
     definition: Definition, views: Sequence[View], scalars: Sequence[Any] = (), settings: tuple[int, ...] = ()
 ) -> None:
@@ -101,7 +103,7 @@ def launch(
 
     `settings` are the whole numbers that the skeleton needs beside the layouts, such as the axes to reduce.
     """
-    devices, buffers, layouts, _ = zip(*views)
+    devices, buffers, layouts, _, _ = zip(*views)
     if plan := prepare(definition, devices[0], layouts, settings):
         plan.run(devices[0], buffers, definition.pack(scalars) if scalars else b"")
 

@@ -14,9 +14,10 @@ from ...kernels.ir.evaluate import host_array
 from ...kernels.layout import Layout
 from ...kernels.skeletons import basic
 from ..protocol import Buffer, Device
-from . import faults, recording
+from . import faults, listening, recording
 from .host import HostDevice
 from .launch import launch
+from .listening import primitive, unheard
 from .view import View, allocate
 
 _ARENA_ALIGNMENT = 64
@@ -43,10 +44,12 @@ def allocate_arena(device: Device, layouts: Sequence[Layout]) -> list[View]:
     return views
 
 
+@primitive
 def fill(target: View, bits: int) -> None:
     launch(basic.fill(target.layout.dtype.itemsize), [target], [bits])
 
 
+@primitive
 def copy(target: View, source: View) -> None:
     """Copy and convert between views of one shape on one device that do not overlap."""
     launch(basic.copy(target.layout.dtype, source.layout.dtype), [target, source])
@@ -55,7 +58,7 @@ def copy(target: View, source: View) -> None:
 def dense_copy(source: View, dtype: np.dtype[Any] | None = None) -> View:
     own = source.layout.dtype
     target = allocate(source.device, Layout.dense(own if dtype is None else dtype, source.layout.shape))
-    launch(basic.copy(target.layout.dtype, own), (target, source))
+    copy(target, source)
     return target
 
 
@@ -83,6 +86,7 @@ def writer(device: Device, buffer: Buffer, nbytes: int) -> Callable[[bytes], obj
 
 
 def download(view: View) -> Array:
+    listening.before_leaving(view, "copying it to the host")
     _before_reading(view, "reading to the host")
     out = np.empty(view.layout.shape, view.layout.dtype)
     if out.size > 1 and view.device.info.memory == "host":
@@ -100,9 +104,10 @@ def read_number(view: View) -> Any:
     if kind and type(view.device).read is HostDevice.read:
         view.device.synchronize()
         return kind.from_address(view.buffer.address).value
-    return download(view).item()
+    return unheard(download, view).item()
 
 
+@primitive
 def upload(target: View, array: Array) -> None:
     """Copy a host array of the view's shape and dtype into it."""
     recording.forbid("copying from the host (make constants and indices beforehand, or with tercet.numpy.arange)")

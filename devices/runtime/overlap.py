@@ -110,7 +110,7 @@ def _marks(views: Sequence[View]) -> Iterator[Array]:
     base = min(low for low, _ in ranges)
     grain = math.gcd(*(view.layout.dtype.itemsize for view in views), *(low - base for low, _ in ranges))
     taken = np.zeros((max(high for _, high in ranges) - base) // grain, np.bool_)
-    for _, buffer, layout, _ in views:
+    for _, buffer, layout, *_ in views:
         span = layout.dtype.itemsize // grain
         strides = (*(stride * span for stride in layout.strides), 1)
         yield np.ndarray((*layout.shape, span), np.bool_, taken, (buffer.address - base) // grain, strides)

@@ -49,9 +49,9 @@ def outside_replay(check: Callable[[], object], in_replay: Callable[[], object] 
 
 
 @contextmanager
-def paused() -> Iterator[None]:
+def paused(is_wanted: bool = True) -> Iterator[None]:
     """Around work on host values that gives a constant."""
-    commands, current.commands = current.commands, None
+    commands, current.commands = current.commands, None if is_wanted else current.commands
     try:
         yield
     finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...kernels.dtypes import DType
 from ...kernels.layout import Layout
@@ -14,18 +14,42 @@ from ..protocol import Buffer, Device, out_of_memory
 _new = tuple.__new__
 
 
+class Storage:
+    """The identity of one allocation, which its views share. Gradients follow values by it. It holds no memory."""
+
+    #: The whole allocation, which has no gaps.
+    layout: Layout
+    address: int
+    #: An alias is a second identity for the memory of its parent, as `grad` gives to an argument.
+    parent: Storage | None = None
+    #: Whether it is an alias through which no gradient passes.
+    is_stop = False
+    #: Whether another library can reach the memory, and so change it unseen.
+    is_exposed = False
+    #: Whether it belongs to a Parameter that is not frozen.
+    is_trained = False
+    #: Weak references to the tapes that have to hear of a write.
+    keepers: tuple[Any, ...] = ()
+
+    @property
+    def root(self) -> Storage:
+        return self if self.parent is None else self.parent.root
+
+
 class View(NamedTuple):
     device: Device
     #: The place of the element whose indices are all zero.
     buffer: Buffer
     layout: Layout
     writeable: bool = True
+    #: None for another library's array.
+    storage: Storage | None = None
 
     def reshaped(self, layout: Layout, offset: int = 0) -> View:
         """Another view of the same memory, which starts `offset` bytes further on."""
-        device, buffer, _, writeable = self
+        device, buffer, _, writeable, storage = self
         place = _new(Buffer, (buffer.handle, buffer.address + offset)) if offset else buffer
-        return _new(View, (device, place, layout, writeable))
+        return _new(View, (device, place, layout, writeable, storage))
 
 
 class ViewOwner:
@@ -51,7 +75,14 @@ def allocate(device: Device, layout: Layout) -> View:
     nbytes = layout.nbytes
     if nbytes > device.info.max_buffer:
         raise out_of_memory(device, nbytes)
-    return _new(View, (device, device.allocate(nbytes or 1), layout, True))
+    return new_view(device, device.allocate(nbytes or 1), layout)
+
+
+def new_view(device: Device, buffer: Buffer, layout: Layout) -> View:
+    """Of memory that has just been allocated."""
+    storage = Storage()
+    storage.layout, storage.address = layout, buffer.address
+    return _new(View, (device, buffer, layout, True, storage))
 
 
 def layout_of(dtype: DType, shape: Sequence[int], byte_strides: Sequence[int] | None, address: int) -> Layout:

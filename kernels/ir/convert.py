@@ -8,7 +8,8 @@ from __future__ import annotations
 import numpy as np
 
 from ..dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, DType, arithmetic, is_bfloat16
-from .graph import Value, bitcast, bits_of, cast, in_library, where
+from .differentiate import passing
+from .graph import Origin, Value, bitcast, bits_of, cast, in_library, where
 
 MAGNITUDE = 0x7FFFFFFF
 INFINITY = 0x7F800000
@@ -48,7 +49,10 @@ def convert(value: Value, dtype: DType) -> Value:
     if dtype.kind in "iu" and dtype.itemsize < 4:
         spare = 32 - 8 * dtype.itemsize
         return (raw << spare) >> spare if dtype.kind == "i" else raw & ((1 << 8 * dtype.itemsize) - 1)
-    return widen(raw, dtype)
+    result = widen(raw, dtype)
+    if result.is_float and result is not value:
+        result.origin = Origin(passing, (value,))
+    return result
 
 
 def to_half(single: Value, stored: DType, noise: Value | None = None) -> Value:

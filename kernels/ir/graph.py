@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -106,16 +106,24 @@ def _remainder(a: Value, b: Value) -> Value:
     return LIBRARY["float_remainder"](a, b) if a.is_float else where(b == 0, 0, a - a // b * b)
 
 
+class Origin(NamedTuple):
+    """The call that a value is the result of, where that has a gradient rule of its own."""
+
+    rule: Callable[..., Any]
+    operands: tuple[Value, ...]
+
+
 class Value:
     """One scalar inside a kernel. It has arithmetic, comparisons, `abs`, `&`, `|`, `~` and `astype`."""
 
-    __slots__ = ("args", "detail", "dtype", "op")
+    __slots__ = ("args", "detail", "dtype", "op", "origin")
 
     def __init__(self, op: str, dtype: DType, args: tuple[Value, ...] = (), detail: Any = None) -> None:
         self.op = op
         self.dtype = dtype
         self.args = args
         self.detail = detail
+        self.origin: Origin | None = None
 
     @property
     def is_float(self) -> bool:
@@ -305,7 +313,9 @@ def is_rare(node: Value) -> bool:
     return node.op == "select" and node.detail is RARE
 
 
-def ordered(roots: Iterable[Value], *, usual: bool = False) -> list[Value]:
+def ordered(
+    roots: Iterable[Value], *, usual: bool = False, edges: Callable[[Value], Sequence[Value]] | None = None
+) -> list[Value]:
     """Every node that the roots depend on, each after its arguments. With `usual`, no rare condition holds."""
     done: dict[Value, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
@@ -317,5 +327,6 @@ def ordered(roots: Iterable[Value], *, usual: bool = False) -> list[Value]:
                 raise TraceError(f"a kernel may hold {MAX_NODES:,} operations and this one has more; split it")
         elif node not in done:
             stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args[2:] if usual and is_rare(node) else node.args))
+            args = edges(node) if edges else node.args[2:] if usual and is_rare(node) else node.args
+            stack.extend((arg, False) for arg in reversed(args))
     return list(done)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from ..ir.differentiate import derivative, flat
 from ..ir.graph import Operand, Value, bits_of, cast, constant, in_library, rarely, where
 from .floats import FORMATS, as_floats, floor, power_of_two, with_sign_of
 
@@ -57,10 +58,12 @@ def _divide(x: Value, y: Value) -> tuple[Value, Value]:
 
 
 @in_library
+@derivative(flat)
 def float_floor_divide(x: Value, y: Value) -> Value:
     return _divide(x, y)[0]
 
 
 @in_library
+@derivative(lambda g, r, x, y: (g, -g * float_floor_divide(x, y)))
 def float_remainder(x: Value, y: Value) -> Value:
     return _divide(x, y)[1]

@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
 from ..dtypes import FLOAT32, FLOAT64
+from ..ir.differentiate import derivative, flat
 from ..ir.graph import Operand, Value, bitcast, bits_of, constant, to_float, unify, where
 
 #: A number held as the sum of a float and a much smaller one.
@@ -82,11 +83,13 @@ def as_floats(*operands: Operand) -> tuple[Value, ...]:
     return tuple(map(to_float, unify(*operands)))
 
 
+@derivative(lambda g, y, a, b: (where(a == 0, 0, where((a < 0) == (y < 0), g, -g)), None))
 def copysign(magnitude: Operand, sign: Operand) -> Value:
     a, b = as_floats(magnitude, sign)
     return with_sign_of(b, abs(a))
 
 
+@derivative(flat)
 def rint(operand: Operand) -> Value:
     """To the nearest whole number, and from a tie to the even one."""
     x = to_float(operand)
@@ -94,16 +97,19 @@ def rint(operand: Operand) -> Value:
     return with_sign_of(x, where(abs(x) < large, (abs(x) + large) - large, abs(x)))
 
 
+@derivative(flat)
 def floor(operand: Operand) -> Value:
     (x,) = unify(operand)
     return where((nearest := rint(x)) > x, nearest - 1, nearest) if x.is_float else x
 
 
+@derivative(flat)
 def ceil(operand: Operand) -> Value:
     (x,) = unify(operand)
     return -floor(-x) if x.is_float else x
 
 
+@derivative(flat)
 def trunc(operand: Operand) -> Value:
     (x,) = unify(operand)
     return with_sign_of(x, floor(abs(x))) if x.is_float else x

@@ -13,6 +13,7 @@ from fractions import Fraction
 import numpy as np
 
 from ..dtypes import BOOL, INT32
+from ..ir.differentiate import derivative, flat
 from ..ir.graph import Operand, Value, bitcast, bits_of, cast, constant, in_library, sqrt, to_float, unify, where
 from .floats import (
     FORMATS,
@@ -40,6 +41,12 @@ def _ln2_parts(like: Value) -> tuple[float, float]:
     return float(high), float(LN2 - high)
 
 
+def _share(g: Value, a: Value, b: Value) -> Value:
+    """What the larger of two values gets. Equal ones get half each."""
+    return where(a == b, 0.5 * g, where(a < b, 0, g))
+
+
+@derivative(lambda g, y, a, b: (_share(g, a, b), _share(g, b, a)))
 def maximum(first: Operand, second: Operand) -> Value:
     """The larger value. NaN wins, and +0 is larger than -0."""
     a, b = unify(first, second)
@@ -48,6 +55,7 @@ def maximum(first: Operand, second: Operand) -> Value:
     return where(a == b, bitcast(bits_of(a) & bits_of(b), a.dtype), where((a > b) | (a != a), a, b))
 
 
+@derivative(lambda g, y, a, b: (_share(g, b, a), _share(g, a, b)))
 def minimum(first: Operand, second: Operand) -> Value:
     """The smaller value. NaN wins, and -0 is smaller than +0."""
     a, b = unify(first, second)
@@ -56,6 +64,7 @@ def minimum(first: Operand, second: Operand) -> Value:
     return where(a == b, bitcast(bits_of(a) | bits_of(b), a.dtype), where((a < b) | (a != a), a, b))
 
 
+@derivative(flat)
 def sign(x: Value) -> Value:
     """-1 or 1; zero and NaN stay as they are."""
     return where(x > 0, 1, where(x < 0, -1, x))
@@ -66,10 +75,12 @@ def _limited(x: Value, low: float, high: float) -> Value:
     return where(x > high, high, where(x < low, low, x))
 
 
+@derivative(lambda g, y, x: g * y)
 def exp(operand: Operand) -> Value:
     return exp_of_pair(to_float(operand), None)
 
 
+@derivative(lambda g, y, x: g * exp(x))
 def expm1(operand: Operand) -> Value:
     x = to_float(operand)
     form = FORMATS[x.dtype]
@@ -80,6 +91,7 @@ def expm1(operand: Operand) -> Value:
     return where(x == 0, x, where(n == 0, reduced, 2 * ((half - 0.5) + half * reduced)))
 
 
+@derivative(lambda g, y, x: g * y * float(LN2))
 def exp2(operand: Operand) -> Value:
     x = to_float(operand)
     limit = 2.0 * FORMATS[x.dtype].bias
@@ -87,10 +99,12 @@ def exp2(operand: Operand) -> Value:
     return exp_of_pair(*pair_product((x, 0 * x), as_pair(LN2, x)))
 
 
+@derivative(lambda g, y, x: g / x)
 def log(operand: Operand) -> Value:
     return _log(to_float(operand), None)
 
 
+@derivative(lambda g, y, x: g / (1 + x))
 def log1p(operand: Operand) -> Value:
     x = to_float(operand)
     rounded = 1 + x
@@ -98,10 +112,12 @@ def log1p(operand: Operand) -> Value:
     return where(rounded == 1, x, _log(rounded, (x - (rounded - 1)) / rounded))
 
 
+@derivative(lambda g, y, x: g / x * float(1 / LN2))
 def log2(operand: Operand) -> Value:
     return _log_to_base(to_float(operand), LN2)
 
 
+@derivative(lambda g, y, x: g / x * 0.4342944819032518)
 def log10(operand: Operand) -> Value:
     # 10 is 2 ** 3 times 1.25, whose logarithm is 2 atanh(1 / 9).
     return _log_to_base(to_float(operand), 3 * LN2 + sum(Fraction(2, k * 9**k) for k in range(1, 50, 2)))
@@ -113,6 +129,19 @@ def _log_to_base(x: Value, log_of_base: Fraction) -> Value:
     return _log_edges(x, high + low)
 
 
+@derivative(lambda g, y, x: g * (1 - y) * y)
+def sigmoid(operand: Operand) -> Value:
+    x = to_float(operand)
+    small = exp(-abs(x))
+    return where(x < 0, small, 1) / (1 + small)
+
+
+def _logaddexp_rule(g: Value, _: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    gap = where((a == b) & (abs(a) == math.inf), 0, a - b)
+    return g * sigmoid(gap), g * sigmoid(-gap)
+
+
+@derivative(_logaddexp_rule)
 def logaddexp(first: Operand, second: Operand) -> Value:
     a, b = as_floats(first, second)
     larger, smaller = where(a > b, a, b), where(a > b, b, a)
@@ -139,6 +168,7 @@ def _log(x: Value, correction: Value | None) -> Value:
     return _log_edges(x, exponent * high + (f - (half_square - (s * (half_square + series) + small))))
 
 
+@derivative(lambda g, y, x: g * (1 - y * y))
 def tanh(operand: Operand) -> Value:
     x = to_float(operand)
     doubled = where(abs(x) > 20, 40, 2 * abs(x))
@@ -148,7 +178,16 @@ def tanh(operand: Operand) -> Value:
     return with_sign_of(x, grown / (grown + 2))
 
 
+def _power_rule(g: Value, y: Value, x: Value, exponent: Value) -> tuple[Value | None, Value | None]:
+    if exponent.op == "const":
+        return (None if exponent.detail == 0 else g * exponent * power(x, float(exponent.detail) - 1)), None
+    # A zero base would give zero times infinity in both.
+    lowered = where((exponent == 0) & (x == 0), 1, exponent - 1)
+    return g * exponent * power(x, lowered), g * y * log(where(x == 0, 1, x))
+
+
 @in_library
+@derivative(_power_rule)
 def power(base: Operand, exponent: Operand) -> Value:
     """`base ** exponent`, with C's special cases for floats. A representable result is exact."""
     x, y = unify(base, exponent)

@@ -1,26 +1,22 @@
-"""The logistic function, the error function and the logarithm of the gamma function."""
+"""The error function and the logarithm of the gamma function."""
 
 from __future__ import annotations
 
 import math
 from decimal import Decimal
 
+from ..ir.differentiate import derivative
 from ..ir.graph import Operand, Value, to_float, where
 from .fitting import decimal_pi, fit, series
 from .floats import polynomial, rint, terms_for, with_sign_of
 from .functions import exp, log
-from .trigonometry import sine_within_quarter_turn
+from .trigonometry import cos, sin, sine_within_quarter_turn
 
 #: From here on Stirling's series serves.
-_STIRLING = 8
+_STIRLING, _DIGAMMA_STEPS = 8, 10
 
 
-def sigmoid(operand: Operand) -> Value:
-    x = to_float(operand)
-    small = exp(-abs(x))
-    return where(x < 0, small, 1) / (1 + small)
-
-
+@derivative(lambda g, y, x: g * exp(-x * x) * 1.1283791670955126)
 def erf(operand: Operand) -> Value:
     x = to_float(operand)
     near = abs(x) + abs(x) * polynomial(x * x, fit(_erf_near_zero, 0.0, 1.0, terms_for(x, 7, 13)))
@@ -43,6 +39,20 @@ def _scaled_erfc(t: Decimal) -> Decimal:
     return (1 - x * _erf_over_x(x * x)) * (x * x).exp()
 
 
+def _digamma(given: Value) -> Value:
+    """The slope of lgamma. It is all made of differentiable functions, which gives the higher derivatives."""
+    x = where(given < 0, 1 - given, given)
+    far = x + _DIGAMMA_STEPS
+    square = 1 / (far * far)
+    bernoulli = [1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12]
+    result = log(far) - 0.5 / far - square * polynomial(square, bernoulli)
+    for step in reversed(range(_DIGAMMA_STEPS)):
+        result = result - 1 / (x + step)
+    angle = math.pi * (given - rint(given))
+    return where(given < 0, result - math.pi * cos(angle) / sin(angle), result)
+
+
+@derivative(lambda g, y, x: g * _digamma(x))
 def lgamma(operand: Operand) -> Value:
     """log |gamma(x)|."""
     given = to_float(operand)

@@ -9,25 +9,34 @@ from fractions import Fraction
 from functools import cache
 
 from ..dtypes import FLOAT32, INT32, UINT32, UINT64
+from ..ir.differentiate import derivative
 from ..ir.graph import Operand, Value, bitcast, bits_of, cast, constant, rarely, sqrt, to_float, where
 from .fitting import cosine, fit, pi, series
 from .floats import FORMATS, as_floats, as_pair, exact_sum, pair_product, polynomial, terms_for, with_sign_of
+from .hyperbolic import hypot
 
 _WORD = 0xFFFFFFFF
 
 
+def _sin_rule(g: Value, _: Value, x: Value) -> Value:
+    return g * cos(x)
+
+
+@derivative(_sin_rule)
 def sin(operand: Operand) -> Value:
     x = to_float(operand)
     is_odd, r = _reduce(abs(x), pi(), False)
     return _negated(is_odd ^ bits_of(x), sine_within_quarter_turn(r))
 
 
+@derivative(lambda g, y, x: -g * sin(x))
 def cos(operand: Operand) -> Value:
     # cos(x) is sin(x + pi / 2).
     is_odd, r = _reduce(abs(to_float(operand)), pi(), True)
     return _negated(is_odd, sine_within_quarter_turn(r))
 
 
+@derivative(lambda g, y, x: g * (1 + y * y))
 def tan(operand: Operand) -> Value:
     x = to_float(operand)
     is_odd, r = _reduce(abs(x), pi() / 2, False)
@@ -35,6 +44,7 @@ def tan(operand: Operand) -> Value:
     return with_sign_of(x, where(is_odd < 0, -1 / tangent, tangent))
 
 
+@derivative(lambda g, y, x: g / (1 + x * x))
 def arctan(operand: Operand) -> Value:
     x = to_float(operand)
     is_steep = abs(x) > 1
@@ -42,6 +52,12 @@ def arctan(operand: Operand) -> Value:
     return with_sign_of(x, where(is_steep, _subtracted(pi() / 2, angle), angle))
 
 
+def _arctan2_rule(g: Value, _: Value, y: Value, x: Value) -> list[Value]:
+    radius = hypot(x, y)
+    return [where(radius == 0, 0, g * (side / radius) / radius) for side in (x, -y)]
+
+
+@derivative(_arctan2_rule)
 def arctan2(first: Operand, second: Operand) -> Value:
     y, x = as_floats(first, second)
     is_steep = abs(y) > abs(x)
@@ -52,12 +68,14 @@ def arctan2(first: Operand, second: Operand) -> Value:
     return with_sign_of(y, where(is_steep, _subtracted(pi() / 2, with_sign_of(x, angle)), flat))
 
 
+@derivative(lambda g, y, x: g / sqrt((1 - x) * (1 + x)))
 def arcsin(operand: Operand) -> Value:
     x = to_float(operand)
     is_far, angle = _arcsine(abs(x))
     return with_sign_of(x, where(is_far, _subtracted(pi() / 2, 2 * angle), angle))
 
 
+@derivative(lambda g, y, x: -g / sqrt((1 - x) * (1 + x)))
 def arccos(operand: Operand) -> Value:
     x = to_float(operand)
     is_far, angle = _arcsine(abs(x))

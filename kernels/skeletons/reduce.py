@@ -245,6 +245,9 @@ class Reduction:
     them; it is also given the length of a row.
     """
 
+    #: What it computes, for its gradient rule: a name, and the traced function of the elements, if there is one.
+    meaning: tuple[str, Any] = "", None
+
     def __init__(
         self, load: Callable[[Trace], Totals], fold: Fold, finish: Callable[[Trace, Totals, Value], None]
     ) -> None:

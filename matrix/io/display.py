@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ...devices.runtime.listening import unheard
 from ...devices.runtime.memory import download
 from ...devices.runtime.view import View
 from ...kernels.dtypes import FLOAT32, is_bfloat16
@@ -23,7 +24,7 @@ def describe(kind: str, view: View) -> str:
         axes += [(2, (length - edge - 1) * stride), (edge + 1, stride)] if is_long else [(length, stride)]
         shown.append(2 * edge + 2 if is_long else length)
     layout = Layout(dtype, tuple(length for length, _ in axes), tuple(stride for _, stride in axes))
-    values = download(view.reshaped(layout)).reshape(shown)
+    values = unheard(download, view.reshaped(layout)).reshape(shown)
     text = np.array2string(
         values.astype(FLOAT32) if is_bfloat16(dtype) else values,
         separator=", ",

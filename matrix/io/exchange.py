@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...devices.interop import dlpack
+from ...devices.runtime.listening import before_leaving, before_sharing
 from ...devices.runtime.memory import as_host_array, dense_copy, download
 from ...devices.runtime.view import View
 from ...kernels.dtypes import UINT16, is_bfloat16
@@ -20,6 +21,7 @@ def _check_shareable(view: View) -> None:
 
 
 def native(view: View) -> Any:
+    before_sharing(view, "sharing its memory")
     if view.device.info.memory == "host":
         return as_host_array(view)
     _check_shareable(view)
@@ -43,6 +45,7 @@ def to_dlpack(view: View, stream: Any, max_version: Any, dl_device: Any, copy: b
         )
     if not copy and any(stride < 0 for stride in view.layout.strides):
         raise BufferError("the Matrix is a reversed view, on which PyTorch aborts the process; share a .copy()")
+    (before_leaving if copy else before_sharing)(view, "sharing its memory")
     is_relabelled = is_bfloat16(view.layout.dtype)
     if is_relabelled:
         view = view.reshaped(view.layout._replace(dtype=UINT16))
@@ -63,6 +66,7 @@ def cuda_interface(view: View) -> dict[str, Any]:
     if _cuda_index(view) is None:
         raise AttributeError(f"a Matrix on device {view.device} has no __cuda_array_interface__")
     _check_shareable(view)
+    before_sharing(view, "sharing its memory")
     dtype, shape, strides = view.layout
     # PyTorch ignores the interface's stream, so the work is finished instead.
     view.device.synchronize()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeGuard
+from typing import Any, Literal, NamedTuple, Protocol, TypeGuard
 
 from ...devices.runtime.view import View
 from ...kernels.dtypes import Array, DType
@@ -72,6 +72,13 @@ class HasTraits:
     """The base of Layer."""
 
     def _declared_traits(self) -> Traits:
+        raise NotImplementedError
+
+
+class HasParameters:
+    """The base of Layer, by which `grad` knows one."""
+
+    def parameters(self) -> Mapping[str, Any]:
         raise NotImplementedError
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from ...devices.interop.foreign import is_device_array, is_instance, mark_written, view_of
 from ...devices.protocol import Device
 from ...devices.runtime.checks import check_same_device, check_writeable
+from ...devices.runtime.listening import primitive
 from ...devices.runtime.memory import copy, dense_copy, download, fill, from_host, upload
 from ...devices.runtime.overlap import same_elements
 from ...devices.runtime.view import View, allocate
@@ -24,9 +25,14 @@ def from_view(device: Device, source: View, dtype: DType | None) -> View:
     """A dense copy. It passes through the host only on its way to another device."""
     _check_readable(source, "data", is_converted=dtype is not None)
     if device.info is not source.device.info:
-        return from_values(device, download(source), dtype)
+        return move(device, source, dtype)
     check_dtype(device, source.layout.dtype if dtype is None else dtype, "data" if dtype is None else "dtype")
     return dense_copy(source._replace(device=device), dtype)
+
+
+@primitive
+def move(device: Device, source: View, dtype: DType | None) -> View:
+    return from_values(device, download(source), dtype)
 
 
 def _check_readable(source: View, argument: str, *, is_converted: bool) -> None:

@@ -17,7 +17,7 @@ from ...kernels.layout import Shape
 from .. import functions
 from ..dispatch import matrices_in
 from ..matrix import DeviceName, Matrix, asmatrix, wrap
-from ..ops.operands import NUMBERS, gather_operands
+from ..ops.operands import NUMBERS, gather_operands, near_enough
 from ..ops.reductions import as_axes
 from ..ops.values import as_shape
 
@@ -137,7 +137,8 @@ def as_arrays(name: str, items: Sequence[Any], *, keep_numbers: bool = False) ->
         if isinstance(item, Matrix) or (keep_numbers and not is_array and not isinstance(item, list | tuple | range)):
             arrays.append(item)
         elif is_array and device is not None:
-            arrays.append(wrap(view_of(item, f"operand {position} of {name}", device)))
+            label = f"operand {position} of {name}"
+            arrays.append(wrap(view_of(near_enough(item, label, device), label, device)))
         else:
             arrays.append(asarray(item, device=None if [*matrices_in([item])] else device))
     gather_operands(name, arrays)

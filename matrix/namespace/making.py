@@ -73,6 +73,7 @@ def ones_like(a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None,
 
 
 def _finite(value: Any, argument: str) -> Any:
+    value = float(value) if isinstance(value, Matrix) and value.dtype in FLOATS else value
     number = value.item() if getattr(value, "shape", None) == () and not isinstance(value, np.floating) else value
     if not isinstance(number, numbers.Real) or not math.isfinite(number):
         raise ValueError(f"{argument}: got {value!r}, expected a finite number")

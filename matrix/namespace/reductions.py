@@ -113,7 +113,9 @@ def std(
     correction: float | None = None,
 ) -> Matrix:
     x, result = _widened(a, dtype)
-    return into(asarray(functions.sqrt(_variance(x, axis, ddof, keepdims, correction)), result), out)
+    variance = _variance(x, axis, ddof, keepdims, correction)
+    # Choosing the zero makes the gradient zero there, where that of the root is infinite.
+    return into(asarray(functions.where(variance == 0, 0, functions.sqrt(variance)), result), out)
 
 
 def logsumexp(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Matrix:

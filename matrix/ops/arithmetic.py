@@ -72,19 +72,17 @@ class Builtin(Operation):
 
     def define(self, kinds: Sequence[Kind], outs: Sequence[DType] | None) -> TracedOperation:
         shared, result = self._typing(self.name, kinds[self._conditions :])
-        trace, values, scalars = Trace(), [], []
+        trace, loaded, values, scalars = Trace(), [], [], []
         for position, kind in enumerate(kinds):
             dtype = BOOL if position < self._conditions else shared
             if isinstance(kind, type):
                 scalars.append(dtype)
-                values.append(trace.scalar(arithmetic(dtype)))
-            else:
-                value = trace.stream(kind).load()
-                values.append(value if kind == dtype else convert(value, dtype))
+            loaded.append(trace.scalar(arithmetic(dtype)) if isinstance(kind, type) else trace.stream(kind).load())
+            values.append(loaded[-1] if isinstance(kind, type) or kind == dtype else convert(loaded[-1], dtype))
         value = self._compute(values, shared)
         stored = result if outs is None else outs[0]
         trace.stream(stored).store(value if stored == result else convert(value, result))
-        return TracedOperation(Map(trace), scalars, [result])
+        return TracedOperation(Map(trace), scalars, [result], loaded, [value])
 
     def _compute(self, values: Sequence[Value], dtype: DType) -> Value:
         return self.function(*values)

@@ -8,16 +8,17 @@ from operator import is_
 from typing import Any, NamedTuple
 
 from ...devices.protocol import Device, out_of_memory
+from ...devices.runtime import listening
 from ...devices.runtime.launch import LaunchPlan, prepare
 from ...devices.runtime.overlap import find_overlap
-from ...devices.runtime.view import View
+from ...devices.runtime.view import View, new_view
 from ...kernels.dtypes import FLOAT32, FLOAT64, DType
+from ...kernels.ir.graph import Value
 from ...kernels.layout import Layout
 from ...kernels.skeletons.map import Map
 from .operands import Kind, as_scalar, broadcast_shapes, check_dtype, check_out, result_device, safe_from
 
 _REMEMBERED = 4096
-_new = tuple.__new__
 
 
 class TracedOperation(NamedTuple):
@@ -27,6 +28,10 @@ class TracedOperation(NamedTuple):
     #: The dtype that each number among the operands is converted to.
     scalars: Sequence[DType]
     results: Sequence[DType]
+    #: Each operand and each result in the graph, from which gradients are derived.
+    operands: Sequence[Value]
+    values: Sequence[Value]
+    kinds: Sequence[Kind] = ()
 
 
 class Dispatch(NamedTuple):
@@ -51,14 +56,16 @@ class Operation(ABC):
     def define(self, kinds: Sequence[Kind], outs: Sequence[DType] | None) -> TracedOperation:
         """Trace the operation; with `outs` its results are stored in those dtypes."""
 
-    def dispatch(self, operands: Sequence[Any], outs: Sequence[View] | None) -> Dispatch:
-        views = [operand for operand in operands if type(operand) is View]
-        device = result_device(views)
+    def traced(self, operands: Sequence[Any], outs: Sequence[View] | None = None) -> TracedOperation:
         kinds = tuple(operand.layout.dtype if type(operand) is View else type(operand) for operand in operands)
         out_dtypes = None if outs is None else tuple(out.layout.dtype for out in outs)
         if (kinds, out_dtypes) not in self._definitions:
-            self._definitions[kinds, out_dtypes] = self.define(kinds, out_dtypes)
-        definition = self._definitions[kinds, out_dtypes]
+            self._definitions[kinds, out_dtypes] = self.define(kinds, out_dtypes)._replace(kinds=kinds)
+        return self._definitions[kinds, out_dtypes]
+
+    def dispatch(self, operands: Sequence[Any], outs: Sequence[View] | None) -> Dispatch:
+        views = [operand for operand in operands if type(operand) is View]
+        device, definition = result_device(views), self.traced(operands, outs)
         shape = broadcast_shapes(self.name, [view.layout.shape for view in views])
         if outs is None:
             outputs = [Layout.dense(dtype, shape) for dtype in definition.results]
@@ -79,8 +86,16 @@ class Operation(ABC):
             all(dtype in (FLOAT32, FLOAT64) for dtype in definition.scalars),
         )
 
+    def dispatch_for(self, operands: Sequence[Any], outs: Sequence[View] | None) -> Dispatch:
+        """`dispatch` through its cache, whose key `__call__` builds in its own pass over the operands."""
+        kinds = [x for item in operands for x in ((item.device, item.layout) if type(item) is View else (type(item),))]
+        key = (*kinds, *(x for out in outs or () for x in (out.layout, out.writeable)))
+        return self._dispatches.get(key) or self.dispatch(operands, outs)
+
     def __call__(self, operands: Sequence[Any], outs: Sequence[View] | None = None) -> Sequence[View]:
         """`operands` are numbers and views of one device. For small arrays this function is the whole cost."""
+        if listening.tapes and not listening.current.is_inside:
+            return listening.listener.call(Operation.__call__, self, operands, outs)  # type: ignore[no-any-return]
         kinds: list[Any] = []
         addresses, numbers = [], []
         for item in operands:
@@ -105,7 +120,7 @@ class Operation(ABC):
         results = [*outs] if outs else []
         for layout, nbytes in () if outs else outputs:
             buffer = device.allocate(nbytes)
-            results.append(_new(View, (device, buffer, layout, True)))
+            results.append(new_view(device, buffer, layout))
             addresses.append(buffer.address)
         # A command is kept only for addresses that have passed the checks below.
         if plan is None or plan.run_again((*addresses, scalars)):
@@ -118,3 +133,6 @@ class Operation(ABC):
                 return self(safe, outs)
         plan.run(device, [item.buffer for item in (*operands, *results) if type(item) is View], scalars)
         return results
+
+
+listening.PRIMITIVES.append(Operation.__call__)

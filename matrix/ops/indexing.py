@@ -16,6 +16,7 @@ from ...devices.protocol import Device
 from ...devices.runtime import faults, recording
 from ...devices.runtime.checks import check_same_device
 from ...devices.runtime.launch import launch
+from ...devices.runtime.listening import primitive
 from ...devices.runtime.memory import copy, dense_copy, from_host
 from ...devices.runtime.view import View, ViewOwner, allocate
 from ...kernels.dtypes import INT64, INTEGERS, promote
@@ -223,6 +224,7 @@ def diagonal(view: View, offset: int, first: int, second: int) -> View:
     )
 
 
+@primitive
 def concatenate(views: Sequence[View], axis: Any) -> View:
     shapes = [view.layout.shape for view in views]
     if not isinstance(axis, numbers.Integral):

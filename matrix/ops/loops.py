@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...devices.runtime.launch import launch
+from ...devices.runtime.listening import primitive
 from ...devices.runtime.memory import dense_copy
 from ...devices.runtime.view import View, allocate
 from ...kernels.dtypes import FLOATS, HALVES, INT64, RAW, DType, arithmetic, promote
@@ -197,6 +198,7 @@ def _running(operation: Builtin, dtype: DType, has_columns: bool) -> Loop:
     return Loop(trace)
 
 
+@primitive
 def cumulative(operation: Builtin, view: View, axis: int, dtype: DType) -> View:
     """The running sum or product along an axis. Sums of values that are not negative never fall."""
     if dtype not in FLOATS and view.layout.dtype != dtype and dtype != accumulator(dtype):

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 from ...kernels.dtypes import BOOL, HALVES, DType
 from ...kernels.ir.convert import narrow, widen
-from ...kernels.ir.graph import Operand, Value, bitcast, bits_of, cast, unify, where
+from ...kernels.ir.differentiate import passing
+from ...kernels.ir.graph import Operand, Origin, Value, bitcast, bits_of, cast, unify, where
 from ...kernels.math import floats, functions, hyperbolic, special, trigonometry
 from .arithmetic import Builtin, bool_as_int8, common, integers_only, no_bool, smallest_float
 from .operands import Kind
@@ -51,7 +52,9 @@ def _next_after(first: Operand, second: Operand, stored: DType | None = None) ->
     size = where((x == 0) | ((x < goal) == (x > 0)), size + 1, size - 1)
     moved = widen(size, stored) if stored is not None and is_half else bitcast(size, x.dtype)
     result = where(x == goal, goal, floats.with_sign_of(where(x == 0, goal, x), moved))
-    return where((x != x) | (goal != goal), math.nan, result)
+    result = where((x != x) | (goal != goal), math.nan, result)
+    result.origin = Origin(passing, (x,))
+    return result
 
 
 class _NextAfter(Builtin):
@@ -84,7 +87,7 @@ OPERATIONS = {
         Builtin("log2", functions.log2, smallest_float),
         Builtin("log10", functions.log10, smallest_float),
         Builtin("logaddexp", functions.logaddexp, smallest_float),
-        Builtin("sigmoid", special.sigmoid, smallest_float),
+        Builtin("sigmoid", functions.sigmoid, smallest_float),
         Builtin("erf", special.erf, smallest_float),
         Builtin("lgamma", special.lgamma, smallest_float),
         Builtin("floor", floats.floor),

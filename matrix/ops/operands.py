@@ -12,6 +12,7 @@ import numpy as np
 from ...devices.interop.foreign import is_instance, mark_written, view_of
 from ...devices.protocol import Device
 from ...devices.reproducible import WithoutGemm
+from ...devices.runtime import listening
 from ...devices.runtime.checks import check_same_device, check_writeable
 from ...devices.runtime.memory import dense_copy, from_host
 from ...devices.runtime.overlap import overlaps, same_elements
@@ -54,12 +55,13 @@ def gather_operands(name: str, items: Sequence[Any], outs: Sequence[Any] = ()) -
         elif isinstance(item, numbers.Integral):
             item = item if isinstance(item, bool) else int(item)
         elif isinstance(item, numbers.Real):
+            listening.before_using(item)
             item = float(item)
         else:
             if near is not None and isinstance(item, list | tuple | range):
                 item = from_values(near, item, None, label)
             else:
-                item = _array(item, label, near, first)
+                item = _array(near_enough(item, label, near), label, near, first)
             first = first or (item, label)
         operands.append(item)
     if first is None:
@@ -67,6 +69,15 @@ def gather_operands(name: str, items: Sequence[Any], outs: Sequence[Any] = ()) -
     operands += [_array(out, f"the output of {name}", near, first) for out in outs]
     mark_written([out for out in outs if is_instance(out, "torch", "Tensor")])
     return operands
+
+
+def near_enough(item: Any, label: str, near: Device | None) -> Any:
+    """Inside `grad`, a NumPy array is an operand on every device, so it is copied there."""
+    if listening.current.device is None or near is None or near.info.memory == "host" or type(item) is not np.ndarray:
+        return item
+    owner = ViewOwner()
+    owner._view = from_values(near, item, None, label)
+    return owner
 
 
 def _array(item: Any, label: str, near: Device | None, first: tuple[View, str] | None) -> View:

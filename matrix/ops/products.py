@@ -10,9 +10,10 @@ from ...devices.protocol import Device
 from ...devices.runtime import recording
 from ...devices.runtime.checks import check_same_device
 from ...devices.runtime.launch import LaunchPlan, prepare
+from ...devices.runtime.listening import primitive
 from ...devices.runtime.memory import copy
 from ...devices.runtime.overlap import overlaps
-from ...devices.runtime.view import View, allocate
+from ...devices.runtime.view import View, allocate, new_view
 from ...kernels.dtypes import DType, promote
 from ...kernels.ir.graph import Value
 from ...kernels.ir.trace import Trace
@@ -23,7 +24,6 @@ from .operands import broadcast_shapes, check_dtype, check_out, result_device
 
 #: Below this many multiply-adds a vendor's library does not make up for the cost of calling it.
 _VENDOR_PRODUCTS = 1 << 28
-_new = tuple.__new__
 
 
 @cache
@@ -87,6 +87,7 @@ def _plan_tensordot(a: Layout, b: Layout, bias: Layout | None, device: Device) -
     return _plan_product(device, a, b, (*a.shape[:-k_axes], b.shape[-1]), len(a.shape) - k_axes, k_axes, bias)
 
 
+@primitive
 def tensordot(a: View, b: View, bias: View | None = None) -> View:
     """Sums over all of `b`'s axes but the last, which are `a`'s last ones. `bias` has one value for each column.
 
@@ -121,6 +122,7 @@ def _plan_matmul(a: Layout, b: Layout, device: Device) -> _Product:
     return _plan_product(device, a, b, shape, 1, 1)
 
 
+@primitive
 def matmul(a: View, b: View, out: View | None = None) -> View:
     device = a.device
     if device is not b.device:
@@ -134,7 +136,7 @@ def matmul(a: View, b: View, out: View | None = None) -> View:
         buffer = device.allocate(nbytes)
         if not plan.run_again((a.buffer.address, b.buffer.address, buffer.address, b"")):
             plan.run(device, (a.buffer, b.buffer, buffer))
-        return _new(View, (device, buffer, layout, True))
+        return new_view(device, buffer, layout)
     if out is not None and out.layout == layout and not overlaps(out, a) and not overlaps(out, b):
         result = out
     else:

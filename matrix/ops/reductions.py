@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from numpy.exceptions import AxisError
 
 from ...devices.runtime.launch import launch
+from ...devices.runtime.listening import primitive, unheard
 from ...devices.runtime.memory import allocate_arena, as_host_array, download
 from ...devices.runtime.view import View, allocate
 from ...kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, arithmetic
@@ -53,6 +54,7 @@ def as_axes(axis: Any, rank: int, argument: str = "axis") -> Shape:
     return axes
 
 
+@primitive
 def reduce(
     reduction: Reduction, inputs: Sequence[View], axes: Shape, keepdims: bool = False, scalars: Sequence[Any] = ()
 ) -> list[View]:
@@ -117,7 +119,7 @@ _FOLDS: dict[str, Callable[[DType], Fold]] = {
 }
 
 
-def combining(kind: str, element: Callable[[Trace], Value], result: DType) -> Reduction:
+def combining(kind: str, element: Callable[[Trace], Value], result: DType, traced: Any = None) -> Reduction:
     """A "sum", "mean", "prod", "min", "max", "any" or "all" of traced elements, stored as `result`."""
     total = accumulator(result)
     fold = _FOLDS[kind](total)
@@ -125,7 +127,12 @@ def combining(kind: str, element: Callable[[Trace], Value], result: DType) -> Re
     def finish(trace: Trace, totals: Totals, length: Value) -> None:
         trace.table(result).store(totals[0] / cast(length, total) if kind == "mean" else totals[0])
 
-    return Reduction(lambda trace: [cast(element(trace), total)], fold, finish)
+    return _named(Reduction(lambda trace: [cast(element(trace), total)], fold, finish), kind, traced)
+
+
+def _named(reduction: Reduction, name: str, traced: Any = None) -> Reduction:
+    reduction.meaning = name, traced
+    return reduction
 
 
 @cache
@@ -153,6 +160,10 @@ def place_of(stored: DType, largest: bool) -> Reduction:
 
 @cache
 def norm(stored: DType, order: float) -> Reduction:
+    return _named(_norm(stored, order), f"norm {order:g}")
+
+
+def _norm(stored: DType, order: float) -> Reduction:
     result = averaged_dtype(stored)
 
     def element(trace: Trace) -> Value:
@@ -195,7 +206,7 @@ def stats(view: View) -> Stats:
     if size == 0:
         return Stats(math.nan, math.nan, math.nan, 0.0, 0.0)
     real = arithmetic(dtype) if dtype in FLOATS else FLOAT64 if view.device.info.float64 else FLOAT32
-    low, high, total, l1, root, factor = _to_numbers(_stats(dtype, real), view)
+    low, high, total, l1, root, factor = unheard(_to_numbers, _stats(dtype, real), view)
     return Stats(low, high, total / size, l1, root * factor)
 
 
@@ -213,6 +224,7 @@ def _softmax(stored: DType, result: DType) -> tuple[Reduction, Map, Map]:
     return peak, Map(weigh), Map(divide)
 
 
+@primitive
 def softmax(view: View, axes: Shape) -> View:
     result, shape = averaged_dtype(view.layout.dtype), view.layout.shape
     peak, weigh, divide = _softmax(view.layout.dtype, result)

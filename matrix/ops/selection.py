@@ -16,6 +16,7 @@ from ...devices.interop.foreign import is_device_array, view_of
 from ...devices.runtime import recording
 from ...devices.runtime.checks import check_same_device
 from ...devices.runtime.launch import launch
+from ...devices.runtime.listening import primitive
 from ...devices.runtime.memory import dense_copy, from_host, read_number
 from ...devices.runtime.overlap import overlaps
 from ...devices.runtime.view import View, ViewOwner, allocate, unwrap
@@ -176,10 +177,12 @@ def locate(base: View, numbers: dict[int, View], place: int) -> Selection:
     return Selection(base, Places(offsets), columns, shape)
 
 
+@primitive
 def gather(selection: Selection) -> View:
     return loops.gather(selection.base, selection.places, selection.columns, selection.shape)
 
 
+@primitive
 def scatter(selection: Selection, values: View, operation: Builtin | None = None) -> None:
     """Assign the values, or combine each with what is in its place. Where an index repeats, they go in its order."""
     target, places, columns, shape, are_distinct = selection

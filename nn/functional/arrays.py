@@ -65,7 +65,7 @@ def gradient_of(parameter: Parameter) -> Matrix:
     """The array that a backward pass overwrites."""
     if parameter.grad is None:
         parameter.grad = Matrix.zeros(parameter.shape, parameter.dtype, parameter.device)
-    return parameter.grad
+    return parameter.grad  # type: ignore[no-any-return]
 
 
 def draw_weights(weight: Parameter, bias: Parameter | None, key: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...devices.interop.foreign import is_instance, mark_written, pytorch_threads
 from ...devices.interop.guard import ArrayGuard, Snapshot
-from ...devices.runtime import recording
+from ...devices.runtime import listening, recording
 from ...devices.runtime.memory import download
 from ...devices.runtime.view import View
 from ...kernels.update.fused import state_names
@@ -166,6 +166,9 @@ class Stepper:
             commands = plan.bind(views, seen if self._gradient_guard.remember(gradients, seen) else None)
         if self._tensors:
             mark_written(self._tensors)
+        if listening.tapes:
+            for parameter in plan.active:
+                listening.before_writing(parameter.original)
         if self._borrow_threads is None:
             return plan.run(rows, commands, conditions, self._count)
         try:

@@ -9,14 +9,15 @@ import pytest
 from tests.project.checkout import ROOT, installed_path, source_folders
 
 _ARRAYS = {"kernels", "devices", "matrix"}
-_LIBRARY = _ARRAYS | {"optim", "nn", "formats"}
+_LIBRARY = _ARRAYS | {"transforms", "optim", "nn", "formats"}
 _EVERYTHING = _LIBRARY | {"train", "conformance", "cli", "api"}
 MAY_IMPORT = {
     "kernels": set(),
     "devices": {"kernels"},
     "matrix": {"kernels", "devices"},
     "optim": _ARRAYS,
-    "nn": _ARRAYS,
+    "transforms": _ARRAYS,
+    "nn": _ARRAYS | {"transforms"},
     "formats": _ARRAYS,
     "train": _LIBRARY,
     "conformance": _LIBRARY | {"train"},

@@ -1,0 +1,1 @@
+"""Functions that transform a user's function."""
