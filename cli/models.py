@@ -158,7 +158,7 @@ def _outputs(model: Layer, sample: Shape, owner: str) -> int:
     model.train()
     if output.ndim != 2:
         raise ValueError(f"{owner}: its network gives outputs of shape {output.shape[1:]}, expected one for each class")
-    return output.shape[1]
+    return int(output.shape[1])
 
 
 def _labels_for(outputs: int, dataset: Dataset, owner: str, data: str) -> tuple[str, ...]:

@@ -207,8 +207,8 @@ def _batch_norm(trial: Trial, dtype: str) -> None:
     layer = nn.BatchNorm(5, 2.0**-7, 0.25, layout="NHWC", device="numpy")
     weight, bias = map(widened, _placed(trial, layer, dtype, ordinary))
 
-    def close(label: str, result: Matrix, expected: Array, scale: Any) -> None:
-        trial.close(f"{label} in {mode}", result, expected, dtype, _BOUND, scale=scale)
+    def close(label: str, result: Matrix, expected: Array, scale: Any, stored: str = dtype) -> None:
+        trial.close(f"{label} in {mode}", result, expected, stored, _BOUND, scale=scale)
 
     for mode in ("training", "evaluation"):
         values, gradient = ordinary(trial, dtype, (131, 5)), ordinary(trial, dtype, (131, 5))
@@ -223,8 +223,14 @@ def _batch_norm(trial: Trial, dtype: str) -> None:
         close("the input's gradient", layer.backward(trial.put(gradient, 3)), expected, np.abs(slope) * (np.abs(g) + 1))
         close("the weight's gradient", _gradient(layer, "weight"), (g * unit).sum(0), np.abs(g * unit).sum(0))
         close("the bias's gradient", _gradient(layer, "bias"), g.sum(0), np.abs(g).sum(0))
-        close("the running mean", layer.running_mean, mean / 4 if is_training else mean, 0.25)
-        close("the running variance", layer.running_var, 0.75 + x.var(0, ddof=1) / 4 if is_training else variance, 1)
+        close("the running mean", layer.running_mean, mean / 4 if is_training else mean, 0.25, computed_in(dtype))
+        close(
+            "the running variance",
+            layer.running_var,
+            0.75 + x.var(0, ddof=1) / 4 if is_training else variance,
+            1,
+            computed_in(dtype),
+        )
         trial.equal("the count of batches", layer.num_batches_tracked, np.int64(1))
 
 

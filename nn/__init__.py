@@ -1,5 +1,6 @@
-"""Layers and losses with explicit backward passes, on every device."""
+"""Layers and losses, on every device."""
 
+from . import functional
 from .gradcheck import check_gradients
 from .layer import Layer, Sequential
 from .layers.activations import LeakyReLU, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
@@ -33,4 +34,5 @@ __all__ = [
     "Softmax",
     "Tanh",
     "check_gradients",
+    "functional",
 ]

@@ -11,15 +11,28 @@ from .layer import Layer, Sequential
 from .losses import Loss
 
 MAX_DEPTH, MAX_LAYERS = 32, 10_000
+_SAME, _TIED = "same", "tied"
 
 
 def describe(item: Layer | Loss) -> dict[str, Any]:
-    kind = type(item).__name__
-    if not is_built_in(item):
-        raise TypeError(f"got a {kind}, expected built-in layers and losses: an archive holds data, not code")
-    if isinstance(item, Sequential):
-        return {"type": kind, "layers": [[name, describe(layer)] for name, layer in item._children()]}
-    return {"type": kind} | {k: list(v) if isinstance(v, tuple) else v for k, v in options_of(item).items()}
+    """A layer that stands twice, and a weight that is tied, name the place where they stand first."""
+    layers: dict[int, str] = {}
+    arrays: dict[int, str] = {}
+
+    def described(item: Any, path: str) -> dict[str, Any]:
+        kind = type(item).__name__
+        if not is_built_in(item):
+            raise TypeError(f"got a {kind}, expected built-in layers and losses: an archive holds data, not code")
+        if layers.setdefault(id(item), path) != path:
+            return {"type": _SAME, "as": layers[id(item)].removesuffix(".")}
+        if isinstance(item, Sequential):
+            return {"type": kind, "layers": [[name, described(x, f"{path}{name}.")] for name, x in item._children()]}
+        own = item.state_dict().items() if isinstance(item, Layer) else ()
+        tied = {name: arrays[id(x)] for name, x in own if arrays.setdefault(id(x), path + name) != path + name}
+        options = {k: list(v) if isinstance(v, tuple) else v for k, v in options_of(item).items()}
+        return {"type": kind} | options | ({_TIED: tied} if tied else {})
+
+    return described(item, "")
 
 
 def _split(data: Any, base: type, place: str) -> tuple[Any, dict[str, Any]]:
@@ -37,6 +50,22 @@ def _make(kind: Any, options: Mapping[str, Any], place: str) -> Any:
         raise ValueError(f"{place} ({kind.__name__}): {error}") from None
 
 
+def _earlier(known: Mapping[str, Any], name: Any, place: str) -> Any:
+    if not isinstance(name, str) or name not in known:
+        raise ValueError(f"{place}: got {repr(name)[:60]}, expected the name of something that stands before it")
+    return known[name]
+
+
+def _tie(layer: Layer, tied: Any, arrays: Mapping[str, Any], place: str) -> None:
+    own = layer.state_dict()
+    for name, first in tied.items() if isinstance(tied, Mapping) else [(tied, None)]:
+        mine, theirs = _earlier(own, name, place), _earlier({**arrays, **own}, first, place)
+        if (type(mine), mine.dtype, mine.shape) != (type(theirs), theirs.dtype, theirs.shape):
+            raise ValueError(f"{place}: got {name!r} tied to {first!r}, expected arrays of one kind, dtype and shape")
+        holder, _, attribute = name.rpartition(".")
+        setattr(layer.layers()[holder], attribute, theirs)
+
+
 def build_loss(data: Any) -> Loss:
     loss: Loss = _make(*_split(data, Loss, "the loss"), "the loss")
     return loss
@@ -48,18 +77,33 @@ def build_layer(data: Any, device: Device, check_weight: Callable[[str, Any, lis
     Before a weight is allocated, `check_weight` gets its name, and the dtype and the shape that the data asks for.
     """
     count = 0
+    #: By name: each layer with the number of layers that it holds, and each array.
+    layers: dict[str, tuple[Layer, int]] = {}
+    arrays: dict[str, Any] = {}
 
     def build(data: Any, place: str, path: str, depth: int) -> Any:
+        before, layer = count, build_anew(data, place, path, depth)
+        layers[path.removesuffix(".")] = layer, count - before
+        return layer
+
+    def build_anew(data: Any, place: str, path: str, depth: int) -> Any:
         nonlocal count
-        count += 1
+        is_repeat = isinstance(data, Mapping) and data.get("type") == _SAME
+        layer, size = _earlier(layers, data.get("as"), place) if is_repeat else (None, 1)
+        count += size
         if depth > MAX_DEPTH or count > MAX_LAYERS:
             raise ValueError(f"the network: got more than {MAX_LAYERS:,} layers or {MAX_DEPTH} levels, expected fewer")
+        if is_repeat:
+            return layer
         kind, options = _split(data, Layer, place)
         if kind is not Sequential:
+            tied = options.pop(_TIED, {})
             if (shape := kind._weight_shape(options)) is not None:
                 check_weight(f"{path}weight", options.get("dtype", "float32"), list(shape))
                 options["device"] = device
-            return _make(kind, options, place)
+            _tie(layer := _make(kind, options, place), tied, arrays, place)
+            arrays.update({path + name: array for name, array in layer.state_dict().items()})
+            return layer
         pairs = options.get("layers")
         if not isinstance(pairs, list) or not all(
             isinstance(p, list) and len(p) == 2 and isinstance(p[0], str) for p in pairs

@@ -5,8 +5,6 @@ from __future__ import annotations
 import inspect
 from typing import Any, TypeVar
 
-from .pickling import leave_activations_out
-
 #: By name. These are the classes that an archive can hold, and whose `forward` is known.
 BUILT_IN: dict[str, type] = {}
 
@@ -24,7 +22,6 @@ def built_in(kind: Kind) -> Kind:
     if any(parts) != all(parts):
         raise TypeError(f"{kind.__name__}: expected all of the arguments device and dtype and a _weight_shape, or none")
     BUILT_IN[kind.__name__] = kind
-    leave_activations_out(kind)
     return kind
 
 

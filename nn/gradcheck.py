@@ -11,9 +11,12 @@ import numpy as np
 from ..devices.protocol import DeviceInfo
 from ..devices.registry import host_device
 from ..devices.runtime.checks import check_count, check_number
-from ..kernels.dtypes import FLOAT64, FLOATS
+from ..kernels.dtypes import FLOAT64, FLOATS, INTEGERS
 from ..matrix.matrix import Matrix
-from .layer import Layer, reseed
+from ..matrix.namespace.making import zeros_like
+from ..matrix.namespace.ufuncs import add
+from ..matrix.rows import RowGradient
+from .layer import Layer, reseed, takes_integers
 from .losses import Loss
 
 _STEP = 1e-6
@@ -33,8 +36,10 @@ def check_gradients(
         raise TypeError(f"layer: got {type(layer).__name__}, expected a Layer with no target, or a Loss with one")
     random = np.random.default_rng(check_count(seed, "seed"))
     device = x.device if isinstance(x, Matrix) and x.device.info.float64 else host_device()
-    x, twin = Matrix(x, FLOAT64, device), _copy_of(layer)
-    arrays: dict[str, Matrix] = {"input": x}
+    twin, x = _copy_of(layer), Matrix(x, None if str(getattr(x, "dtype", "")) in INTEGERS.names else FLOAT64, device)
+    is_whole = x.dtype not in FLOATS and isinstance(twin, Layer) and takes_integers(twin)
+    x = x if is_whole else x.astype(FLOAT64)
+    arrays: dict[str, Matrix] = {} if is_whole else {"input": x}
     if isinstance(twin, Loss):
         target = Matrix(target, device=device)
         target = target.astype(FLOAT64) if target.dtype in FLOATS else target
@@ -44,14 +49,14 @@ def check_gradients(
             return twin(x, target)
 
         output()
-        gradients: dict[str, Matrix | None] = {"input": twin.backward()}
+        gradients: dict[str, Any] = {"input": twin.backward()}
     else:
-        parameters = twin.to(device, FLOAT64).parameters()
+        parameters = {name: p for name, p in twin.to(device, FLOAT64).parameters().items() if p.requires_grad}
         arrays |= parameters
 
         def output() -> Matrix:
             reseed(twin, seed, 0)
-            return twin(x)
+            return twin(x)  # type: ignore[no-any-return]
 
         weights = random.standard_normal(output().shape)
         for parameter in parameters.values():
@@ -61,7 +66,10 @@ def check_gradients(
         gradients |= {name: parameter.grad for name, parameter in parameters.items()}
 
     found = {}
-    for name, gradient in gradients.items():
+    for name, gradient in ((name, gradients[name]) for name in arrays):
+        if isinstance(gradient, RowGradient):
+            add.at(dense := zeros_like(arrays[name]), gradient.rows, gradient.values)
+            gradient = dense
         if not isinstance(gradient, Matrix) or gradient.shape != arrays[name].shape:
             came = f"shape {gradient.shape}" if isinstance(gradient, Matrix) else type(gradient).__name__
             raise AssertionError(f"the gradient of {name}: got {came}, expected a Matrix of shape {arrays[name].shape}")

@@ -2,59 +2,67 @@
 
 from __future__ import annotations
 
+import inspect
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
-from ..devices.interop.foreign import view_of
 from ..devices.protocol import Device
 from ..devices.registry import get_device
+from ..devices.runtime import listening
 from ..devices.runtime.checks import check_count, check_flag
 from ..devices.runtime.signals import Interrupts
-from ..kernels.dtypes import FLOATS, as_dtype
+from ..kernels.dtypes import FLOATS, arithmetic, as_dtype
 from ..kernels.math.random import name_key, step_key
-from ..matrix.io.names import misfit
-from ..matrix.io.stored import HasParameters, HasTraits, Traits, traits_of
-from ..matrix.matrix import Matrix, Parameter, wrap
-from .description import built_in, is_built_in, options_of
-from .functional.arrays import as_input, gradient_of
-from .options import HasOptions, members
+from ..matrix.io.names import listed, misfit
+from ..matrix.io.stored import HasParameters, HasTraits, Traits, is_optional, traits_of
+from ..matrix.matrix import Matrix, Parameter
+from ..transforms.gradients import tape
+from .description import BUILT_IN, built_in, is_built_in, options_of
+from .functional.arrays import add_gradient, as_arguments
+from .options import edition, members, note_change
+from .own_backward import as_one_step
+from .passes import HasForward, has_own_backward, has_own_forward
 
 Self = TypeVar("Self", bound="Layer")
 
 
-class Layer(HasOptions, HasTraits, HasParameters):
-    """Subclass it with `forward` and `backward`.
+class Layer(HasForward, HasTraits, HasParameters):
+    """Subclass it with `forward`, which may take and give anything.
 
     Parameters and Layers are found among its attributes, also inside lists, tuples and dicts.
     """
 
-    #: The names of Matrix attributes that are saved with the parameters but not trained. Update them in place.
+    #: The names of Matrix attributes that are saved with the parameters but not trained.
     buffers: ClassVar[tuple[str, ...]] = ()
     training = True
+    #: Whether a session leaves integer inputs as they are. With None it does, unless the layer has its own `backward`.
+    takes_integers: bool | None = None
     #: What the class says of itself. `_declared_traits` adds what depends on an instance's options.
     _TRAITS: ClassVar[Traits] = Traits()
+    #: The buffers that are never narrower than float32.
+    _WIDE: ClassVar[tuple[str, ...]] = ()
 
-    def forward(self, x: Matrix) -> Matrix:
-        """The output. Keep on `self` whatever `backward` needs."""
+    def forward(self, x: Any) -> Any:
+        """The output."""
         raise NotImplementedError(f"{type(self).__name__} defines no forward(x)")
 
-    def backward(self, gradient: Matrix) -> Matrix:
-        """From the gradient of the last output, set each parameter's `.grad` and return the gradient of the input."""
-        raise NotImplementedError(f"{type(self).__name__} defines no backward(gradient)")
+    def backward(self, gradient: Any) -> Any:
+        """From the gradient of the last output, set each parameter's `.grad` and return the gradient of the input.
 
-    def _forward_to_train(self, x: Matrix) -> Matrix:
-        """The forward pass where nobody will call an inner layer's `backward` by hand."""
-        return self(x)
+        With several inputs it returns a tuple. A subclass may write its own.
+        """
+        return self._backward_by_tape(gradient)
 
-    def _backward_to_parameters(self, gradient: Matrix) -> None:
-        """`backward` where nobody wants the input's gradient. A subclass's own `backward` is never passed over."""
-        owner = next(kind for kind in type(self).__mro__ if "backward" in vars(kind))
-        (self._fill_gradients if "_fill_gradients" in vars(owner) else self.backward)(gradient)
+    def draw_parameters(self, seed: int) -> None:
+        """An optional hook, which `initialize` calls with a seed for this layer, after the layers inside it."""
 
-    def _fill_gradients(self, gradient: Matrix) -> object:
-        """The part of `backward` that sets each parameter's `.grad`."""
-        return self.backward(gradient)
+    def _taped_parameters(self) -> Mapping[str, Parameter]:
+        return self.parameters()
+
+    def _as_one_step(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        parts, parameters = list(self.layers().values()), list(self.parameters().values())
+        return as_one_step(forward, self.backward, args, kwargs, parts, parameters, None)
 
     def _may_follow(self, other: Layer) -> bool:
         """Whether running this layer after the next one instead gives the same results for less work."""
@@ -78,12 +86,17 @@ class Layer(HasOptions, HasTraits, HasParameters):
     def _place_rows(self, first: int, count: int) -> None:
         """Say which rows of a global batch the next passes get."""
 
-    def __call__(self, x: Any) -> Matrix:
-        argument = f"the input of {type(self).__name__}"
-        if not isinstance(x, Matrix):
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        if not inputs and named.keys() == {"x"} and "x" not in inspect.signature(self.forward).parameters:
+            inputs, named = (named["x"],), {}
+        if named or len(inputs) != 1 or not isinstance(inputs[0], Matrix):
             # Several devices can share host memory, so the weights say which one is meant.
-            x = wrap(view_of(x, argument, next((array.device for array in self.state_dict().values()), None)))
-        return self.forward(as_input(x, argument, None))
+            inputs, named = as_arguments(
+                (inputs, named),
+                f"the input of {type(self).__name__}",
+                lambda: next((array.device for array in self.state_dict().values()), None),
+            )
+        return self.forward(*inputs, **named)
 
     def _children(self) -> Iterator[tuple[str, Layer]]:
         return ((name, item) for name, item in members(vars(self)) if isinstance(item, Layer))
@@ -99,51 +112,75 @@ class Layer(HasOptions, HasTraits, HasParameters):
                 seen.add(id(item))
                 yield name, item
 
-    def layers(self) -> dict[str, Layer]:
-        """This layer, named "", and all inside it by their dotted names."""
-        found: dict[str, Layer] = {}
-        names: dict[int, str] = {}
-        pending: list[tuple[str, Layer]] = [("", self)]
+    def _layer_places(self) -> Iterator[tuple[str, Layer]]:
+        """This layer and all inside it, each as often as it stands anywhere."""
+        pending: list[tuple[str, Layer, tuple[int, ...]]] = [("", self, ())]
         while pending:
-            path, layer = pending.pop()
-            if names.setdefault(id(layer), path) != path:
-                raise ValueError(
-                    f"layers {names[id(layer)]!r} and {path!r} are the same {type(layer).__name__}, expected two; "
-                    f"a layer remembers one input for its backward pass"
-                )
-            found[path] = layer
-            pending += reversed([(_join(path, name), child) for name, child in layer._children()])
-        return found
+            path, layer, around = pending.pop()
+            if id(layer) in around:
+                raise ValueError(f"layer {path!r}: got a {type(layer).__name__} that holds itself, expected a tree")
+            yield path, layer
+            pending += reversed([(_join(path, name), x, (*around, id(layer))) for name, x in layer._children()])
+
+    def layers(self) -> dict[str, Layer]:
+        """This layer, named "", and all inside it by their dotted names. One that stands twice has its first name."""
+        return _distinct(self._layer_places())
 
     def parameters(self) -> dict[str, Parameter]:
-        """The parameters by PyTorch's names, ready for an optimizer."""
-        found = {name: array for name, array in self.state_dict().items() if isinstance(array, Parameter)}
-        names: dict[int, str] = {}
-        for name, parameter in found.items():
-            if names.setdefault(id(parameter), name) != name:
-                raise ValueError(
-                    f"{names[id(parameter)]!r} and {name!r} are the same Parameter, expected two; "
-                    f"each layer's backward pass would overwrite the other's gradient"
-                )
+        """The parameters by PyTorch's names, ready for an optimizer. A tied one has its first name."""
+        named = [(name, array) for name, array in self.state_dict().items() if isinstance(array, Parameter)]
+        if len(found := _distinct(named)) < len(named):
+            self._check_ties()
         return found
 
-    def state_dict(self) -> dict[str, Matrix]:
-        """The parameters and buffers themselves, not copies, by PyTorch's names."""
-        return {_join(path, name): array for path, layer in self.layers().items() for name, array in layer._arrays()}
+    def _check_ties(self) -> None:
+        for path, layer in self._layer_places():
+            names: dict[int, str] = {}
+            for name, array in layer.state_dict().items() if has_own_backward(layer) else ():
+                if isinstance(array, Parameter) and names.setdefault(id(array), name) != name:
+                    raise ValueError(
+                        f"{_join(path, names[id(array)])!r} and {_join(path, name)!r} are the same Parameter, so the "
+                        f"backward of {type(layer).__name__} would overwrite one gradient with the other; leave it out"
+                    )
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Copy in arrays of any library, such as a PyTorch module's `state_dict()`; or raise and change nothing."""
+    def state_dict(self) -> dict[str, Matrix]:
+        """The parameters and buffers themselves, not copies, by PyTorch's names. A tied one has all its names."""
+        return {_join(path, name): array for path, layer in self._layer_places() for name, array in layer._arrays()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> tuple[list[str], list[str]] | None:
+        """Copy in arrays of any library, such as a PyTorch module's `state_dict()`; or raise and change nothing.
+
+        Unless it is `strict`, it loads the names that both have, and gives the missing and the unexpected ones.
+        """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict: got {type(state_dict).__name__}, expected a dict of arrays by name")
-        own = self.state_dict()
-        shapes = {name: tuple(map(int, x.shape)) if hasattr(x, "shape") else "none" for name, x in state_dict.items()}
-        expected = {name: f"shape {tuple(map(int, array.shape))}" for name, array in own.items()}
-        if problem := misfit(expected, {name: f"shape {shape}" for name, shape in shapes.items()}):
+        own, strict = self.state_dict(), check_flag(strict, "strict")
+        filled = {id(array) for name, array in own.items() if name in state_dict}
+        missing = [name for name, array in own.items() if id(array) not in filled and not is_optional(name)]
+        unexpected = [name for name in state_dict if name not in own]
+        own = {name: array for name, array in own.items() if name in state_dict or (strict and name in missing)}
+        if not own and state_dict and not strict:
+            raise ValueError(f"state_dict has no name in common with the {type(self).__name__}: {listed(unexpected)}")
+        shapes = {name: _shape_of(x, own.get(name)) for name, x in state_dict.items() if strict or name in own}
+        if problem := misfit({name: f"shape {array.shape}" for name, array in own.items()}, shapes):
             raise ValueError(f"state_dict does not fit the {type(self).__name__}; {problem}")
-        converted = {name: Matrix(state_dict[name], array.dtype, array.device) for name, array in own.items()}
+        converted = {name: Matrix(state_dict[name], x.dtype, x.device).reshape(x.shape) for name, x in own.items()}
+        first: dict[int, str] = {}
+        for name, array in own.items():
+            twin = first.setdefault(id(array), name)
+            if twin != name and converted[twin].numpy().tobytes() != converted[name].numpy().tobytes():
+                raise ValueError(f"state_dict: {twin!r} and {name!r} differ, but are one array in the model")
         with Interrupts():
             for name, array in own.items():
                 array[...] = converted[name]
+        return None if strict else (missing, unexpected)
+
+    def requires_grad_(self: Self, requires_grad: bool = True) -> Self:
+        """With False, freeze the parameters of this layer and of all inside it, and any BatchNorm's statistics."""
+        for parameter in self.parameters().values():
+            parameter.requires_grad = requires_grad
+        note_change()
+        return self
 
     def train(self: Self, mode: bool = True) -> Self:
         """Switch Dropout and BatchNorm to training, which is how layers start."""
@@ -156,9 +193,10 @@ class Layer(HasOptions, HasTraits, HasParameters):
         return self.train(False)
 
     def initialize(self: Self, seed: int) -> Self:
-        """Draw the built-in layers' weights and dropout masks from a seed and their names, equally on every device."""
-        for path, layer in self.layers().items():
+        """Draw the weights and dropout masks from a seed and the layers' names, equally on every device."""
+        for path, layer in reversed(self.layers().items()):
             layer._initialize(_key(seed, path))
+            layer.draw_parameters(_key(seed, path) % 2**63)
         reseed(self, seed, 0)
         return self
 
@@ -169,14 +207,17 @@ class Layer(HasOptions, HasTraits, HasParameters):
         layers = self.layers().values()
         # All are copied before any is replaced, so that a failure changes nothing.
         copies: dict[int, Matrix] = {}
-        for array in (item for layer in layers for _, item in members(vars(layer)) if isinstance(item, Matrix)):
-            wanted = array.dtype if real is None or array.dtype not in FLOATS else real, target or array.device
-            if id(array) not in copies and (wanted[0] != array.dtype or wanted[1] is not array.device):
-                copy = copies[id(array)] = type(array)(array, *wanted)
-                if isinstance(copy, Parameter):
-                    gradient_of(copy)
+        for layer, (name, array) in ((each, pair) for each in layers for pair in members(vars(each))):
+            if isinstance(array, Matrix) and id(array) not in copies:
+                dtype = array.dtype if real is None or array.dtype not in FLOATS else real
+                wanted = arithmetic(dtype) if name in layer._WIDE else dtype, target or array.device
+                if wanted[0] != array.dtype or wanted[1] is not array.device:
+                    copy = copies[id(array)] = type(array)(array, *wanted)
+                    if isinstance(copy, Parameter):
+                        add_gradient(copy)
         for layer, attributes in [(layer, _replaced(vars(layer), copies)) for layer in layers]:
             vars(layer).update(attributes)
+        note_change()
         return self
 
     def __repr__(self) -> str:
@@ -185,6 +226,17 @@ class Layer(HasOptions, HasTraits, HasParameters):
 
 def _join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def _distinct(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    first: dict[int, str] = {}
+    return {name: item for name, item in pairs if first.setdefault(id(item), name) == name}
+
+
+def _shape_of(array: Any, own: Matrix | None) -> str:
+    shape = tuple(map(int, array.shape)) if hasattr(array, "shape") else "none"
+    # Early versions of PyTorch stored a single number with one axis.
+    return f"shape {() if shape == (1,) and own is not None and not own.shape else shape}"
 
 
 def _replaced(value: Any, copies: Mapping[int, Matrix]) -> Any:
@@ -222,12 +274,13 @@ def buffers_of(layers: Iterable[Layer]) -> list[Matrix]:
     return [array for layer in layers for _, array in layer._arrays() if not isinstance(array, Parameter)]
 
 
-def forward_to_train(model: Layer, x: Matrix) -> Matrix:
-    return model._forward_to_train(x)
-
-
-def backward_to_parameters(model: Layer, gradient: Matrix) -> None:
-    model._backward_to_parameters(gradient)
+def takes_integers(layer: Layer) -> bool:
+    """Layers that were written for floats rely on a session to convert integers for them."""
+    if layer.takes_integers is not None:
+        return layer.takes_integers
+    if isinstance(layer, Sequential) and not has_own_backward(layer):
+        return bool(len(layer)) and takes_integers(layer[0])
+    return not has_own_backward(layer) and not any(BUILT_IN.get(x.__name__) is x for x in type(layer).__mro__)
 
 
 def traits_in_order(layer: Layer) -> Iterator[Traits]:
@@ -243,8 +296,8 @@ def traits_in_order(layer: Layer) -> Iterator[Traits]:
 class Sequential(Layer):
     """Layers one after another: `Sequential(a, b)` names them "0" and "1", and `Sequential(fc=a, act=b)` as given."""
 
-    #: The layers that ran after their successors in the last pass.
-    _swaps: tuple[int, ...] = ()
+    #: The edition for which it is known whether the layers can go backward one after another, and the answer.
+    _tape_check: tuple[object, bool] = None, False
 
     def __init__(self, /, *layers: Layer, **named: Layer) -> None:
         self._layers = {str(position): layer for position, layer in enumerate(layers)}
@@ -255,44 +308,37 @@ class Sequential(Layer):
         for name, layer in self._layers.items():
             if not isinstance(layer, Layer):
                 raise TypeError(f"layer {name}: got {layer!r}, expected a Layer such as ReLU()")
-        self.layers()
 
     def _children(self) -> Iterator[tuple[str, Layer]]:
         return iter(self._layers.items())
 
-    def forward(self, x: Matrix) -> Matrix:
-        self._swaps = ()
-        for layer in self._layers.values():
+    def _needs_tape(self) -> bool:
+        """Without one, each layer keeps its own pass. That serves unless gradients have to be added up across them."""
+        if self._tape_check[0] is not edition():
+            places, arrays = [layer for _, layer in self._layer_places()][1:], list(self.state_dict().values())
+            is_plain = len({*map(id, places), *map(id, arrays)}) == len(places) + len(arrays) and all(
+                x.requires_grad for x in arrays if isinstance(x, Parameter)
+            )
+            is_derived = any(has_own_forward(x) and not has_own_backward(x) for x in places)
+            self._tape_check = edition(), is_plain and not is_derived
+        return not self._tape_check[1]
+
+    def forward(self, x: Any) -> Any:
+        layers = list(self._layers.values())
+        # Nobody calls an inner layer's `backward` by hand there, so the order of the work is free.
+        for at in range(len(layers) - 1) if tape.thread.running and not listening.current.is_lenient else ():
+            if layers[at]._may_follow(layers[at + 1]):
+                layers[at : at + 2] = layers[at + 1], layers[at]
+        for layer in layers:
             x = layer(x)
         return x
 
-    def _forward_to_train(self, x: Matrix) -> Matrix:
-        if any(getattr(type(self), name) is not vars(Sequential)[name] for name in ("forward", "backward")):
-            return self(x)
-        layers = list(self._layers.values())
-        self._swaps = tuple(at for at in range(len(layers) - 1) if layers[at]._may_follow(layers[at + 1]))
-        for layer in self._as_run():
-            x = layer._forward_to_train(x)
-        return x
-
-    def _as_run(self) -> list[Layer]:
-        layers = list(self._layers.values())
-        for at in self._swaps:
-            layers[at : at + 2] = layers[at + 1], layers[at]
-        return layers
-
-    def backward(self, gradient: Matrix) -> Matrix:
-        for layer in reversed(self._as_run()):
+    def backward(self, gradient: Any) -> Any:
+        if self._taped_pass is not None or self._needs_tape():
+            return self._backward_by_tape(gradient)
+        for layer in reversed(self._layers.values()):
             gradient = layer.backward(gradient)
         return gradient
-
-    def _fill_gradients(self, gradient: Matrix) -> None:
-        layers = self._as_run()
-        first = next((position for position, layer in enumerate(layers) if layer.parameters()), None)
-        if first is not None:
-            for layer in reversed(layers[first + 1 :]):
-                gradient = layer.backward(gradient)
-            layers[first]._backward_to_parameters(gradient)
 
     def __len__(self) -> int:
         return len(self._layers)
@@ -304,16 +350,29 @@ class Sequential(Layer):
         """A layer by its position or its name."""
         return self._layers[key] if isinstance(key, str) else list(self._layers.values())[key]
 
+    def __setitem__(self, key: int | str, layer: Layer) -> None:
+        """Replace a layer, such as a pretrained model's head."""
+        name = key if isinstance(key, str) else list(self._layers)[key]
+        if name not in self._layers:
+            raise KeyError(f"got the name {name!r}, expected one of {listed(self._layers)}; or make a new Sequential")
+        if not isinstance(layer, Layer):
+            raise TypeError(f"layer {name}: got {layer!r}, expected a Layer such as ReLU()")
+        self._layers[name] = layer
+        note_change()
+
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_layers", ()):
             raise AttributeError(f"{type(self).__name__} has no attribute or layer {name!r}")
         return self._layers[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Such a layer would be accepted and never run.
-        if name != "_layers" and any(isinstance(item, Layer) for _, item in members(value)):
-            raise AttributeError(f"cannot set the layer {name!r} of a Sequential; make a new Sequential")
-        super().__setattr__(name, value)
+        if name in vars(self).get("_layers", ()) and isinstance(value, Layer):
+            self[name] = value
+        elif name != "_layers" and any(isinstance(item, Layer) for _, item in members(value)):
+            # Such a layer would be accepted and never run.
+            raise AttributeError(f"cannot add the layer {name!r} to a Sequential; make a new Sequential")
+        else:
+            super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         lines = "".join(f"\n{name}: {layer!r}" for name, layer in self._layers.items())

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ..matrix.matrix import Parameter
+
 _PLAIN = (int, float, str, Enum, np.generic, type(None))
 
 
@@ -27,8 +29,12 @@ class HasOptions:
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name[0] != "_" and isinstance(value, (*_PLAIN, list, tuple, dict)):
-            HasOptions._edition[0] = object()
+        if name[0] != "_" and isinstance(value, (*_PLAIN, list, tuple, dict, HasOptions, Parameter)):
+            note_change()
+
+
+def note_change() -> None:
+    HasOptions._edition[0] = object()
 
 
 def edition() -> object:

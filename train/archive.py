@@ -74,7 +74,9 @@ def _contents(model: Layer, loss: Loss, optimizer: Optimizer, facts: Facts, meta
         for role, tensor in arrays.items():
             if isinstance(tensor, Tensor):
                 _check_finite(f"the optimizer's {role} of {name!r}", tensor, True)
-    section = plain.simplified(facts._asdict() | _network(model, loss, optimizer), (SESSION,))
+    frozen = [name for name, parameter in parameters.items() if not parameter.requires_grad]
+    section = facts._asdict() | _network(model, loss, optimizer) | ({"frozen": frozen} if frozen else {})
+    section = plain.simplified(section, (SESSION,))
     sections = {OPTIMIZER: state, SESSION: section}
     return Contents(weights, plain.simplified(metadata, ("metadata",)), sections)
 
@@ -150,6 +152,11 @@ def build_network(contents: Contents, device: Device) -> tuple[Layer, Loss]:
     section = contents.session
     with refusing():
         model = build_layer(section["network"], device, partial(_check_weight, dict(contents.weights)))
+        frozen, parameters = section.get("frozen", []), model.parameters()
+        if not isinstance(frozen, list) or not all(isinstance(name, str) and name in parameters for name in frozen):
+            raise ValueError(f"frozen: got {shown(frozen)}, expected a list of the names of parameters")
+        for name in frozen:
+            parameters[name].requires_grad = False
         return model, build_loss(section.get("loss"))
 
 

@@ -13,6 +13,7 @@ from ..kernels.layout import Shape
 from ..matrix.functions import concatenate
 from ..matrix.matrix import Matrix, wrap
 from ..matrix.ops.values import host_values
+from .batches import SINGLE, Several, Signature, arrays_of
 from .pixels import Pixels
 
 _END: Any = object()
@@ -34,16 +35,24 @@ def _until_none(feed: Callable[[], Any]) -> Iterator[Any]:
 
 
 def _array(data: Any, argument: str) -> Any:
+    if type(data) is Several:
+        return data.mapped(lambda array: _array(array, argument))
     if type(data) is np.ndarray or type(data) is Matrix:
         return data
     return wrap(view_of(data, argument)) if is_device_array(data) else host_values(data, None, argument)
 
 
 def _copy(array: Any) -> Any:
+    if type(array) is Several:
+        return array.mapped(_copy)
     return array.numpy() if type(array) is Matrix and array.device.info.memory == "host" else array.copy()
 
 
 def _joined(pieces: tuple[Any, ...]) -> Any:
+    if any(type(piece) is Several for piece in pieces):
+        if len({(getattr(piece, "form", None), len(arrays_of(piece))) for piece in pieces}) > 1:
+            raise ValueError("data: got items with different arrays in one batch, expected the same ones in each")
+        return Several(list(map(_joined, zip(*map(arrays_of, pieces)))), pieces[0].form)
     device = next((piece.device for piece in pieces if type(piece) is Matrix), None)
     if device is None:
         return np.concatenate(pieces)
@@ -60,7 +69,9 @@ class Feed:
         batch_size: int | None,
         sample_shape: Callable[[Shape, Shape], Shape],
         interrupts: Interrupts,
+        signatures: tuple[Signature, Signature],
     ) -> None:
+        self._signatures = signatures
         self._items, self._release, self._size = items, release, batch_size
         self._sample_shape, self._interrupts = sample_shape, interrupts
         self._item: Any = _END
@@ -90,10 +101,15 @@ class Feed:
 
     def _unpack(self, item: Any) -> None:
         self._count += 1
+        inputs, targets = self._signatures
+        if isinstance(item, tuple | list) and len(item) > 2 and inputs.accepts(*item[:-1]):
+            item = Several(item[:-1], SINGLE), item[-1]
         if not isinstance(item, tuple | list) or len(item) != 2:
             length = f" of length {len(item)}" if isinstance(item, tuple | list) else ""
             raise TypeError(f"data, item {self._count}: got {type(item).__name__}{length}, expected a pair (x, y)")
         x, y = item
+        if type(x) is not np.ndarray or type(y) is not np.ndarray:
+            x, y = inputs.grouped(x), targets.grouped(y)
         if type(x) is not Pixels or self._size is not None:
             x = _array(np.asarray(x) if type(x) is Pixels else x, "data's inputs")
         y = _array(y, "data's targets")
@@ -112,6 +128,11 @@ class Feed:
             raise ValueError(
                 f"data, item {self._count}: got inputs of shape {shape} and targets of shape {y.shape}, "
                 f"expected a batch with one target for each input{hint}"
+            )
+        if Several in (type(x), type(y)) and {a.shape[:1] for a in (*arrays_of(x), *arrays_of(y))} != {shape[:1]}:
+            shapes = ", ".join(str(array.shape) for array in (*arrays_of(x), *arrays_of(y)))
+            raise ValueError(
+                f"data, item {self._count}: got arrays of shapes {shapes}, expected {shape[0]} rows in each"
             )
         self._x, self._y, self._used, self._rows = x, y, 0, shape[0]
 

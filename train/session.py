@@ -16,18 +16,20 @@ from ..kernels.layout import Shape
 from ..matrix.io.stored import loading
 from ..matrix.matrix import Matrix
 from ..nn.layer import Layer
-from ..nn.losses import Loss, last_prediction
+from ..nn.losses import Loss
+from ..nn.options import edition
 from ..optim.distributed.ranks import ranks_of
 from ..optim.optimizer import Optimizer, check_parallel, is_sharded
 from ..optim.result import StepResult
 from . import sizes
+from .batches import Signature
 from .feed import Feed, items_of
 from .mpi.communicator import Communicator
 from .mpi.rendezvous import summary
 from .mpi.shutdown import TRAINING_THREAD
 from .mpi.step import ParallelStep
 from .state import State
-from .step import TrainingStep
+from .step import TrainingStep, check_optimizer
 
 if TYPE_CHECKING:
     from ..formats.calls import File
@@ -58,10 +60,7 @@ class TrainingSession:
         labels: Iterable[Any] | None = None,
         record: bool = True,
     ) -> None:
-        for name, value, kind in (("model", model, Layer), ("loss", loss, Loss), ("optimizer", optimizer, Optimizer)):
-            if not isinstance(value, kind):
-                came = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
-                raise TypeError(f"{name}: got {came}, expected an instance of Tercet's {kind.__name__}")
+        _check_parts(model, loss, optimizer)
         self.model, self.loss, self.optimizer = model, loss, optimizer
         self.batch_size = _check_batch_size(batch_size)
         self.seed = check_count(seed, "seed")
@@ -76,8 +75,11 @@ class TrainingSession:
         self.state = State.READY
         self.error: str | None = None
         self.user_data: Any = None
-        make_step = TrainingStep if optimizer.communicator is None else ParallelStep
-        self._train = make_step(model, loss, optimizer, record=check_flag(record, "record"))
+        self._records = check_flag(record, "record")
+        self._train = self._new_step()
+        #: The edition of the layers' options, and the layers that were then in evaluation inside a training model.
+        self._resting: tuple[object, list[Layer]] = None, []
+        self._note_modes()
         self._is_shape_given = input_shape is not None
         self._is_closed = self._is_running = self._should_stop = False
         #: Held for a step, a save or a load, and to begin a run.
@@ -105,6 +107,22 @@ class TrainingSession:
     def ready(self) -> bool:
         """Whether a run can begin: the session is open and none is under way."""
         return not (self._is_closed or self._is_running)
+
+    def _new_step(self) -> TrainingStep:
+        _check_parts(self.model, self.loss, self.optimizer)
+        make_step = TrainingStep if self.optimizer.communicator is None else ParallelStep
+        return make_step(self.model, self.loss, self.optimizer, record=self._records)
+
+    def _follow_parts(self) -> bool:
+        """Whether the model, the loss or the optimizer has been replaced."""
+        if self._train.serves(self.model, self.loss, self.optimizer):
+            return False
+        self._train = self._new_step()
+        return True
+
+    def _note_modes(self) -> None:
+        if self.model.training and self._resting[0] is not edition():
+            self._resting = edition(), [layer for layer in self.model.layers().values() if not layer.training]
 
     # Running
 
@@ -227,8 +245,11 @@ class TrainingSession:
         with self._lock:
             self._check_ready("train")
             self._raise_failure()
-            interrupts = Interrupts()
-            feed = Feed(items_of(data), release, _check_batch_size(self.batch_size), self._sample_shape, interrupts)
+            self._follow_parts()
+            interrupts, signatures = Interrupts(), (Signature(self.model), Signature(self.loss))
+            feed = Feed(
+                items_of(data), release, _check_batch_size(self.batch_size), self._sample_shape, interrupts, signatures
+            )
             self.state, self.error, self._latest = State.RUNNING, None, None
             self.user_data = self.user_data if user_data is None else user_data
             self._is_running, self._should_stop, self._runner = True, False, runner
@@ -287,7 +308,12 @@ class TrainingSession:
     def _take_step(self, x: Any, y: Any) -> None:
         if not self.model.training:
             self.model.train()
+            for layer in self._resting[1]:
+                layer.training = False
+        self._note_modes()
         with self._lock:
+            if self._follow_parts():
+                self._train.begin(self.seed, self.step)
             self._unchecked = outcome = self._train(x, y)
             self.step += 1
             if self._latest is None:
@@ -356,8 +382,8 @@ class TrainingSession:
     def _learn_sizes(self, sample: Shape) -> None:
         if not self._is_shape_given:
             self.input_shape = sample
-        if (prediction := last_prediction(self.loss)) is not None:
-            self.output_size = math.prod(prediction.shape[1:])
+        if self._train.prediction_shape is not None:
+            self.output_size = math.prod(self._train.prediction_shape[1:])
 
     # Files. The formats are imported when first used, which keeps `import tercet` quick.
 
@@ -378,6 +404,8 @@ class TrainingSession:
             )
         with self._lock:
             self._check_loss()
+            _check_parts(self.model, self.loss, self.optimizer)
+            check_optimizer(self.model, self.optimizer)
             facts = archive.Facts(
                 self.step, self.seed, self.batch_size, self.input_shape, self.input_size, self.output_size, self.labels
             )
@@ -432,6 +460,13 @@ class TrainingSession:
             session.output_size = session.output_size or facts.output_size
             session._restore(contents)
         return session
+
+
+def _check_parts(model: Any, loss: Any, optimizer: Any) -> None:
+    for name, value, kind in (("model", model, Layer), ("loss", loss, Loss), ("optimizer", optimizer, Optimizer)):
+        if not isinstance(value, kind):
+            came = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+            raise TypeError(f"{name}: got {came}, expected an instance of Tercet's {kind.__name__}")
 
 
 def _check_batch_size(value: Any) -> int | None:

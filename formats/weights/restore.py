@@ -4,19 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from ...devices.interop.foreign import is_instance, mark_written
 from ...devices.runtime.checks import check_writeable
 from ...devices.runtime.signals import Interrupts
 from ...devices.runtime.view import View
+from ...kernels.dtypes import FLOAT32, HALVES
 from ...matrix.io.names import shown
-from ...matrix.io.stored import is_network, loading
+from ...matrix.io.stored import is_network, is_optional, loading
 from ..io.refusal import Refusal
 from . import files, layouts, models
 from .contents import GOCUNETS, OPTIMIZER, Contents
 from .gocunets import networks, positions
 from .tensor import Tensor, check_fit, of_view
+
+
+def _as_held(name: str, tensor: Tensor, own: Tensor | None) -> Tensor:
+    """Running statistics were once stored in 16 bits, and PyTorch once stored a single number with one axis."""
+    if (
+        own is not None
+        and name.endswith(("running_mean", "running_var"))
+        and tensor.dtype in HALVES
+        and own.dtype == FLOAT32
+    ):
+        return replace(tensor, dtype=FLOAT32, pieces=lambda: (piece.astype(FLOAT32) for piece in tensor.pieces()))
+    return (
+        replace(tensor, shape=())
+        if own is not None and is_optional(name) and (tensor.shape, own.shape) == ((1,), ())
+        else tensor
+    )
 
 
 def _match(contents: Contents, model: Any, views: Mapping[str, View]) -> tuple[dict[str, Tensor], bool]:
@@ -29,10 +47,14 @@ def _match(contents: Contents, model: Any, views: Mapping[str, View]) -> tuple[d
         renamed = positions.renamed(contents, own, networks.entries_of(model, own))
     else:
         renamed = None if is_alike else positions.renamed(contents, own)
-    saved = saved if renamed is None else renamed
+    saved = {name: _as_held(name, x, own.get(name)) for name, x in (saved if renamed is None else renamed).items()}
     # Hugging Face's files hold tied weights under one of their names only.
     filled = {models.memory_of(view) for name, view in views.items() if name in saved}
-    needed = {name: own[name] for name, view in views.items() if name in saved or models.memory_of(view) not in filled}
+    needed = {
+        name: own[name]
+        for name, view in views.items()
+        if name in saved or not (models.memory_of(view) in filled or is_optional(name))
+    }
     check_fit(saved, needed, "it does not fit the model")
     return {name: tensor for name, tensor in saved.items() if tensor is not own[name]}, renamed is not None
 

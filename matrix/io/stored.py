@@ -82,6 +82,11 @@ class HasParameters:
         raise NotImplementedError
 
 
+def is_optional(name: str) -> bool:
+    """Whether weights may lack the array of this name. PyTorch's older versions had no such count."""
+    return name.rpartition(".")[2] == "num_batches_tracked"
+
+
 def traits_of(layer: object) -> Traits:
     """Windows and statistics are known by PyTorch's names for their attributes, so that users' layers count too."""
     declared = layer._declared_traits() if isinstance(layer, HasTraits) else Traits()

@@ -3,28 +3,39 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...devices.interop.foreign import view_of
+import numpy as np
+
+from ...devices.interop.foreign import is_device_array, view_of
 from ...devices.protocol import Device
 from ...devices.reproducible import WithoutGemm
-from ...devices.runtime.checks import check_same_device, check_shape
-from ...devices.runtime.view import allocate, unwrap
-from ...kernels.dtypes import FLOATS, arithmetic, as_dtype
+from ...devices.runtime import listening
+from ...devices.runtime.checks import check_same_device
+from ...devices.runtime.view import unwrap
+from ...kernels.dtypes import FLOATS, as_dtype
 from ...kernels.layout import Shape
 from ...kernels.math.random import step_key
 from ...matrix.matrix import Matrix, Parameter, wrap
+from ...matrix.ops.operands import near_enough
+from ...transforms import trees
+from ...transforms.gradients.formulas import empty_like as empty_like
+from ...transforms.gradients.formulas import wide as wide
+from ...transforms.gradients.steps import step
+from ...transforms.gradients.tape import Backward
 
 _LAYOUTS = ("NCHW", "NHWC")
 
 
-def as_input(x: Any, argument: str, like: Matrix | None) -> Matrix:
-    """A float Matrix that shares the array's memory, with the dtype and device of `like`."""
-    view = view_of(x, argument, None if like is None else like.device)
+def as_input(x: Any, argument: str, like: Matrix | None, *, any_float: bool = False) -> Matrix:
+    """A float Matrix that shares the array's memory, with the device of `like` and, unless `any_float`, its dtype."""
+    near = listening.current.device if like is None else like.device
+    view = view_of(near_enough(x, argument, near), argument, near)
     as_dtype(view.layout.dtype, FLOATS, argument)
     if like is not None:
         check_same_device(view, argument, unwrap(like), "the layer")
-        if view.layout.dtype != like.dtype:
+        if view.layout.dtype != like.dtype and not any_float:
             raise TypeError(f"{argument}: got dtype {view.layout.dtype}, expected {like.dtype}; convert it with astype")
         if view.device is not like.device and type(like.device) is WithoutGemm:
             # A weight's gradient is a product of an input and a gradient alone, so they must rule out vendors too.
@@ -32,40 +43,48 @@ def as_input(x: Any, argument: str, like: Matrix | None) -> Matrix:
     return x if type(x) is Matrix else wrap(view)
 
 
-def saved(layer: object, name: str) -> Any:
-    if name not in vars(layer):
-        raise RuntimeError(f"{type(layer).__name__}.backward was called before its forward pass")
-    return vars(layer)[name]
+def input_of(layer: object, x: Any, like: Matrix | None = None) -> Matrix:
+    return as_input(x, f"the input of {type(layer).__name__}", like)
 
 
-def as_gradient(layer: object, gradient: Any, like: Matrix, shape: Shape | None = None) -> Matrix:
-    argument = f"the gradient for {type(layer).__name__}"
-    result = as_input(gradient, argument, like)
-    check_shape(unwrap(result), argument, like.shape if shape is None else shape)
-    return result
+def as_operands(x: Any, weight: Any) -> tuple[Matrix, Matrix]:
+    """Of one dtype and device, which the first Matrix among them sets."""
+    if isinstance(weight, Matrix) or not isinstance(x, Matrix):
+        weight = as_input(weight, "weight", None)
+        return as_input(x, "x", weight), weight
+    return as_input(x, "x", None), as_input(weight, "weight", x)
 
 
-def empty_like(x: Matrix) -> Matrix:
-    """With the axes in the same order in memory, so that elementwise work on both is contiguous."""
-    return wrap(allocate(x.device, unwrap(x).layout.dense_like(x.dtype)))
+def as_arguments(tree: Any, argument: str, near: Callable[[], Device | None]) -> Any:
+    """With other libraries' arrays as Matrix objects that share their memory. Host memory goes to the `near` device."""
+
+    def converted(item: Any) -> Any:
+        if isinstance(item, Matrix) or not (isinstance(item, np.ndarray) or is_device_array(item)):
+            return item
+        device = near() or listening.current.device
+        view = view_of(near_enough(item, argument, device), argument, device)
+        as_dtype(view.layout.dtype, argument=argument)
+        return wrap(view)
+
+    return trees.mapped(converted, tree)
 
 
-def wide(x: Matrix) -> Matrix:
-    """16-bit floats as float32, and any others as they are."""
-    return x if x.dtype == arithmetic(x.dtype) else x.astype(arithmetic(x.dtype))
+def with_rule(
+    forward: Callable[[], Any], inputs: Sequence[Any], backward: Backward, keep: Any = (), *, keeps_result: bool = False
+) -> Matrix:
+    """The result of `forward`, whose operations no tape sees. `backward` stands for them, as `step` describes."""
+    return step(forward, inputs, backward, keep, keeps_results=keeps_result)  # type: ignore[no-any-return]
 
 
 def new_parameter(shape: Shape, dtype: object, device: str | Device | None) -> Parameter:
     parameter = Parameter.zeros(shape, dtype, device)
-    gradient_of(parameter)
+    add_gradient(parameter)
     return parameter
 
 
-def gradient_of(parameter: Parameter) -> Matrix:
-    """The array that a backward pass overwrites."""
-    if parameter.grad is None:
-        parameter.grad = Matrix.zeros(parameter.shape, parameter.dtype, parameter.device)
-    return parameter.grad  # type: ignore[no-any-return]
+def add_gradient(parameter: Parameter) -> None:
+    """Give it the array that a backward pass overwrites."""
+    parameter.grad = Matrix.zeros(parameter.shape, parameter.dtype, parameter.device)
 
 
 def draw_weights(weight: Parameter, bias: Parameter | None, key: int) -> None:

@@ -43,9 +43,9 @@ class Windows(NamedTuple):
         lengths = (image.shape[1 + n] + 2 * self.padding[n] for n in (0, 1))
         return self.size == self.stride and not any(length % size for length, size in zip(lengths, self.size))
 
-    def image(self, x: Matrix, layout: str, layer: object, channels: int | None = None) -> Matrix:
+    def image(self, x: Matrix, layout: str, user: str, channels: int | None = None) -> Matrix:
         """The input as an (N, H, W, C) view, after checking it."""
-        argument = f"the input of {type(layer).__name__}"
+        argument = f"the input of {user}"
         if x.ndim != 4 or channels not in (None, channels_last(x, layout).shape[-1]):
             expected = ", ".join(str(channels or axis) if axis == "C" else axis for axis in layout)
             raise ValueError(f"{argument}: got shape {x.shape}, expected ({expected})")

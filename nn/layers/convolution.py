@@ -1,4 +1,4 @@
-"""Convolution. Each of its three passes is one product over a window view, with no unfolded copy of the image."""
+"""Convolutional layers."""
 
 from __future__ import annotations
 
@@ -7,30 +7,13 @@ from typing import Any
 
 from ...devices.protocol import Device
 from ...devices.runtime.checks import check_count, check_flag
-from ...devices.runtime.view import unwrap
-from ...kernels.dtypes import arithmetic
 from ...matrix.io.stored import Traits
-from ...matrix.matrix import Matrix, wrap
-from ...matrix.ops.products import tensordot
+from ...matrix.matrix import Matrix
+from .. import functional
 from ..description import built_in
-from ..functional.arrays import (
-    as_gradient,
-    as_input,
-    channels_last,
-    check_layout,
-    draw_weights,
-    from_channels_last,
-    gradient_of,
-    new_parameter,
-    saved,
-)
-from ..functional.windows import Windows, as_pair
+from ..functional.arrays import check_layout, draw_weights, input_of, new_parameter
+from ..functional.windows import as_pair
 from ..layer import Layer, fresh_key
-
-
-def _contract(a: Matrix, b: Matrix, bias: Matrix | None = None) -> Matrix:
-    """Sums over the last three axes of `a` and the first three of `b`."""
-    return wrap(tensordot(unwrap(a), unwrap(b), None if bias is None else unwrap(bias)))
 
 
 @built_in
@@ -73,35 +56,8 @@ class Conv2d(Layer):
     def _initialize(self, key: int) -> None:
         draw_weights(self.weight, self.bias, key)
 
-    @property
-    def _windows(self) -> Windows:
-        return Windows(self.kernel_size, self.stride, self.padding, self.dilation)
-
     def forward(self, x: Matrix) -> Matrix:
-        windows = self._windows
-        image = windows.image(as_input(x, "the input of Conv2d", self.weight), self.layout, self, self.in_channels)
-        self._image, self._padded = image, windows.padded(image, 0)
-        y = _contract(windows.view(self._padded, windows.counts(image)), self.weight.transpose(2, 3, 1, 0), self.bias)
-        self._output = from_channels_last(y, self.layout)
-        return self._output
-
-    def _fill_gradients(self, gradient: Matrix) -> Matrix:
-        g = channels_last(as_gradient(self, gradient, saved(self, "_output")), self.layout)
-        patches = self._windows.view(self._padded, self._windows.counts(self._image))
-        gradient_of(self.weight)[...] = _contract(patches.transpose(3, 4, 5, 0, 1, 2), g).transpose(3, 2, 0, 1)
-        if self.bias is not None:
-            # Whole rows of pixels first: a pixel's few channels would leave SIMD lanes idle.
-            total = g.sum((0, 1), arithmetic(g.dtype)).sum(0)
-            gradient_of(self.bias)[...] = total
-        return g
-
-    def backward(self, gradient: Matrix) -> Matrix:
-        g = self._fill_gradients(gradient)
-        (batch, height, width, _), (top, left) = self._padded.shape, self._windows.reach
-        # The gradient, spread out by the stride among zeros, is correlated with the mirrored filters.
-        spread = Matrix.zeros((batch, top + height, left + width, self.out_channels), g.dtype, g.device)
-        spread[:, top :: self.stride[0], left :: self.stride[1]][:, : g.shape[1], : g.shape[2]] = g
-        patches = Windows(self.kernel_size, (1, 1), (0, 0), self.dilation).view(
-            spread[:, self.padding[0] :, self.padding[1] :], (self._image.shape[1], self._image.shape[2])
+        x = input_of(self, x, self.weight)
+        return functional.conv2d(
+            x, self.weight, self.bias, self.stride, self.padding, self.dilation, layout=self.layout
         )
-        return from_channels_last(_contract(patches, self.weight[:, :, ::-1, ::-1].transpose(2, 3, 0, 1)), self.layout)

@@ -19,7 +19,7 @@ from ...matrix.functions import multiply
 from ...matrix.io.stored import Traits
 from ...matrix.matrix import Matrix
 from ..description import built_in
-from ..functional.arrays import as_gradient, saved
+from ..functional.arrays import input_of, with_rule
 from ..layer import Layer, fresh_key
 
 _LEVELS = 1 << 24
@@ -66,31 +66,26 @@ class Dropout(Layer):
         elif self.training:
             self._counter[1:] += 1
 
-    def _masked(self, x: Matrix) -> Matrix:
+    def _masked(self, x: Matrix, factors: Matrix) -> Matrix:
         result = Matrix.empty(x.shape, x.dtype, x.device)
         first, count = self._rows
         # An input that is no whole number of values a sample still gets other masks on each rank.
         skipped = first * (x.size if x.size % count else x.size // count)
         scalars = [skipped, round(self.p * _LEVELS), 1 / (1 - self.p) if self.p < 1 else 0.0]
-        self._factors = Matrix.empty(x.shape, arithmetic(x.dtype), x.device)
-        launch(_masking(x.dtype), [unwrap(array) for array in (result, self._factors, x, self._counter)], scalars)
+        launch(_masking(x.dtype), [unwrap(array) for array in (result, factors, x, self._counter)], scalars)
         return result
 
     def forward(self, x: Matrix) -> Matrix:
-        self._input, self._is_masked = x, self.training
+        x = input_of(self, x)
         if not self.training:
             return x
         if self._counter.device.info is not x.device.info:
             recording.forbid("the first pass of a Dropout on a device")
             self._counter = self._counter.to(x.device)
         self._counter[1:] += 1
-        return self._masked(x)
+        factors = Matrix.empty(x.shape, arithmetic(x.dtype), x.device)
+        return with_rule(lambda: self._masked(x, factors), [x], _through_mask, [factors])
 
-    def backward(self, gradient: Matrix) -> Matrix:
-        gradient = as_gradient(self, gradient, saved(self, "_input"))
-        if not self._is_masked:
-            return gradient
-        result: Matrix = multiply(
-            gradient, self._factors, out=Matrix.empty(gradient.shape, gradient.dtype, gradient.device)
-        )
-        return result
+
+def _through_mask(_: object, g: Matrix, factors: Matrix) -> list[Matrix]:
+    return [multiply(g, factors, out=Matrix.empty(g.shape, g.dtype, g.device))]

@@ -9,9 +9,10 @@ from typing import Any
 from ...devices.protocol import Device
 from ...devices.runtime.checks import check_count, check_flag
 from ...matrix.io.stored import Traits
-from ...matrix.matrix import Matrix, matmul
+from ...matrix.matrix import Matrix
+from .. import functional
 from ..description import built_in
-from ..functional.arrays import as_gradient, as_input, draw_weights, gradient_of, new_parameter, saved
+from ..functional.arrays import draw_weights, input_of, new_parameter
 from ..layer import Layer, fresh_key
 
 
@@ -45,26 +46,10 @@ class Linear(Layer):
         draw_weights(self.weight, self.bias, key)
 
     def forward(self, x: Matrix) -> Matrix:
-        x = as_input(x, "the input of Linear", self.weight)
+        x = input_of(self, x, self.weight)
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"the input of Linear: got shape {x.shape}, expected (..., {self.in_features})")
-        self._input = x
-        y = x @ self.weight.T
-        if self.bias is not None:
-            y += self.bias
-        return y
-
-    def _fill_gradients(self, gradient: Matrix) -> Matrix:
-        x = saved(self, "_input")
-        gradient = as_gradient(self, gradient, x, (*x.shape[:-1], self.out_features))
-        rows = gradient.reshape(-1, self.out_features)
-        matmul(rows.T, x.reshape(-1, self.in_features), out=gradient_of(self.weight))
-        if self.bias is not None:
-            rows.sum(0, out=gradient_of(self.bias))
-        return gradient
-
-    def backward(self, gradient: Matrix) -> Matrix:
-        return self._fill_gradients(gradient) @ self.weight
+        return functional.linear(x, self.weight, self.bias)
 
 
 @built_in
@@ -74,11 +59,6 @@ class Flatten(Layer):
     _TRAITS = Traits(output_shape="flat")
 
     def forward(self, x: Matrix) -> Matrix:
-        if x.ndim == 0:
+        if (x := x if isinstance(x, Matrix) else input_of(self, x)).ndim == 0:
             raise ValueError("the input of Flatten: got shape (), expected (batch, ...)")
-        self._input = x
         return x.reshape(len(x), math.prod(x.shape[1:]))
-
-    def backward(self, gradient: Matrix) -> Matrix:
-        x = saved(self, "_input")
-        return as_gradient(self, gradient, x, (len(x), math.prod(x.shape[1:]))).reshape(x.shape)

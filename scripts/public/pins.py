@@ -66,6 +66,9 @@ def _keeps(old: str, new: str) -> bool:
     if old == new or not bracket or " = " in name or not new.startswith(name + "("):
         return old == new
     before, after = _parameters(old), _parameters(new)
+    if after.keys() == {"*", "**"}:
+        # It takes any call, so only the tests can say what it means.
+        return True
     for parameter, (place, is_named, default) in before.items():
         if parameter not in after:
             return False

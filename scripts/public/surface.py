@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 
 #: Each public module, and the pages that explain it.
 MODULES = {
-    "tercet": ("matrix", "devices", "files", "training"),
+    "tercet": ("matrix", "gradients", "devices", "files", "training"),
     "tercet.numpy": ("numpy",),
     "tercet.numpy.linalg": ("numpy",),
     "tercet.optim": ("optimizers", "precision"),
     "tercet.optim.schedules": ("optimizers",),
     "tercet.optim.pytorch": ("pytorch",),
     "tercet.nn": ("layers",),
+    "tercet.nn.functional": ("layers",),
     "tercet.train": ("training", "mpi"),
     "tercet.formats": ("data",),
     "tercet.devices": ("backends",),

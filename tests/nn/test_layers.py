@@ -226,8 +226,8 @@ def compare_batch_norm(shape, device, dtype, layout):
 
     for mode in (True, False):
         compare_layers(ours.train(mode), theirs.train(mode), shape, device, dtype, draw=draw, layout=layout)
-        assert_matches(ours.running_mean, theirs.running_mean, dtype)
-        assert_matches(ours.running_var, theirs.running_var, dtype)
+        for name in ("running_mean", "running_var"):
+            assert_matches(getattr(ours, name), getattr(theirs, name), dtype if dtype == "float64" else "float32")
         assert ours.num_batches_tracked.item() == theirs.num_batches_tracked.item() == 2
 
 

@@ -10,6 +10,7 @@ import tercet
 from tercet import Matrix, Parameter, nn
 from tercet.matrix.ops import products
 from tercet.nn.building import MAX_DEPTH, build_layer, build_loss, describe
+from tercet.train.step import TrainingStep
 from tests.arrays import assert_close, assert_same_bits, normal
 from tests.backends import on
 
@@ -33,6 +34,16 @@ class Holder(nn.Layer):
 
 def parameter():
     return Parameter.ones(2, **HERE)
+
+
+class HalfSquares(nn.Loss):
+    def forward(self, prediction, _):
+        return (prediction * prediction).sum() / 2
+
+
+def trained(model):
+    """One step that changes nothing, in which the gradient of the output is the output."""
+    TrainingStep(model, HalfSquares(), tercet.optim.SGD(model.parameters(), 0))(X, np.zeros(len(X)))
 
 
 def test_names_and_access():
@@ -62,15 +73,6 @@ def test_buffers_are_saved_but_not_trained():
         model.state_dict()
 
 
-def test_nothing_may_stand_in_two_places():
-    with pytest.raises(ValueError, match="'0' and '1' are the same ReLU"):
-        nn.Sequential(*[nn.ReLU()] * 2)
-    model = nn.Sequential(nn.Linear(2, 2, **HERE), nn.Linear(2, 2, **HERE))
-    model[1].weight = model[0].weight
-    with pytest.raises(ValueError, match=r"'0\.weight' and '1\.weight' are the same Parameter"):
-        model.to(dtype="float64").parameters()
-
-
 def test_modes_reach_every_layer():
     model = network()
     assert {layer.training for layer in model.eval().layers().values()} == {False}
@@ -95,7 +97,7 @@ def test_a_subclass_may_change_backward_alone(kind):
         layers = [nn.Linear(6, 6, **HERE), layer] if kind is nn.LeakyReLU else [layer]
         model = nn.Sequential(nn.Tanh(), *layers).initialize(0)
         y = model(X)
-        model._backward_to_parameters(y)
+        trained(model)
         return y.numpy(), next(iter(model.parameters().values())).grad.numpy()
 
     (y, gradient), (same, doubled) = passes(kind), passes(Doubled)
@@ -107,7 +109,7 @@ def test_a_subclass_may_change_backward_alone(kind):
 def test_skipping_the_input_gradient_changes_no_other():
     whole, short = network(), network()
     whole.backward(whole(X))
-    short._backward_to_parameters(short(X))
+    trained(short)
     for name, array in whole.parameters().items():
         assert_same_bits(short.parameters()[name].grad.numpy(), array.grad.numpy())
 
@@ -179,7 +181,10 @@ def test_only_floats_are_converted_and_only_where_they_differ():
     weight = model.fc.weight
     assert model.to("numpy", "float32").fc.weight is weight
     model.to(dtype="bfloat16")
-    assert {array.dtype.name for array in model.state_dict().values()} == {"bfloat16", "int64"}
+    assert {array.dtype.name for name, array in model.state_dict().items() if "running" not in name} == {
+        "bfloat16",
+        "int64",
+    }
     assert_same_bits(model.fc.weight.numpy(), weight.numpy().astype("bfloat16"))
     assert model(X.astype("bfloat16")).dtype.name == "bfloat16"
 
@@ -303,7 +308,7 @@ def test_a_bad_description_of_a_loss_is_refused(data):
         (lambda: nn.Dropout(np.nan), ValueError, "p: got nan"),
         (lambda: nn.Sequential(nn.ReLU), TypeError, "expected a Layer such as"),
         (lambda: nn.Sequential([nn.ReLU()]), TypeError, "expected a Layer such as"),
-        (lambda: setattr(network(), "fc", nn.ReLU()), AttributeError, "make a new Sequential"),
+        (lambda: network().__setitem__("head", nn.ReLU()), KeyError, "got the name 'head'"),
         (lambda: setattr(network(), "heads", [nn.ReLU()]), AttributeError, "make a new Sequential"),
         (lambda: network().to(dtype="int32"), TypeError, "int32"),
         (lambda: network().initialize(-1), ValueError, "seed"),

@@ -14,12 +14,13 @@ from ...kernels.dtypes import arithmetic
 from ...kernels.layout import Layout
 from ...matrix.matrix import Matrix, wrap
 from ...nn.description import options_of
-from ...nn.layer import Layer, buffers_of, place_rows
+from ...nn.layer import Layer, place_rows
 from ...nn.losses import Loss
 from ...optim.distributed.ranks import ranks_of
 from ...optim.optimizer import Optimizer
 from ...optim.result import StepResult
-from ..step import TrainingStep, as_batch
+from ..batches import arrays_of
+from ..step import TrainingStep, as_batch, undo_if_skipped
 from .communicator import Communicator
 
 _TARGETS = "the first batch's targets (give every rank the same data, and each takes its share)"
@@ -42,7 +43,6 @@ class ParallelStep(TrainingStep):
         self._ranks.broadcast([unwrap(array) for array in model.state_dict().values()])
         self._count, self._rows = 0, slice(0, 0)
         self._number = Layout.dense(arithmetic(self.dtype), ())
-        self._with_buffers = [layer for layer in self._layers if layer.buffers]
 
     def begin(self, seed: int, step: int) -> None:
         facts = {"the session's seed": str(seed), "the session's step": str(step)}
@@ -65,7 +65,7 @@ class ParallelStep(TrainingStep):
         count = len(x)
         if not self._count:
             # A rank that was given only its own shard of the data would train on a share of that.
-            targets = zlib.crc32(np.ascontiguousarray(y.numpy() if isinstance(y, Matrix) else y).tobytes())
+            targets = zlib.crc32(b"".join((a.numpy() if isinstance(a, Matrix) else a).tobytes() for a in arrays_of(y)))
             facts = {"the size of the global batch": str(count), _TARGETS: f"the checksum {targets:08x}"}
             self._ranks.check_agreement("a run's first batch", facts)
         if count != self._count:
@@ -75,13 +75,15 @@ class ParallelStep(TrainingStep):
             place_rows(self._layers, self._rows)
         rows = self._rows
         samples = rows.stop - rows.start
+        saved = self._saved_buffers()
         own = self._fill_gradients(x[rows], y[rows], rows.start).item() if samples else 0.0
         counts, shares = list(zip(*self._ranks.rendezvous("a batch's loss", count, own * (samples / count))))[:2]
         if len(set(counts)) > 1:
             self._ranks.check_agreement("a batch's loss", {"the size of the global batch": str(count)})
         result = self._optimizer.step(samples=samples)
-        if self._with_buffers:
-            self._ranks.broadcast(list(map(unwrap, buffers_of(self._with_buffers))))
+        undo_if_skipped(saved, result)
+        if self._buffers:
+            self._ranks.broadcast(list(map(unwrap, self._buffers)))
         loss = allocate(self.device, self._number)
         with np.errstate(over="ignore"):
             self.device.write(loss.buffer, self._number.dtype.type(reduce(add, shares)).tobytes())

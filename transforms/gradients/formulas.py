@@ -19,7 +19,8 @@ from ...matrix.ops.selection import Selection
 from ...matrix.user_kernel import kernel
 
 
-def _wide(x: Matrix) -> Matrix:
+def wide(x: Matrix) -> Matrix:
+    """16-bit floats as float32, and any others as they are."""
     return x.astype(arithmetic(x.dtype), copy=False)
 
 
@@ -61,7 +62,7 @@ _softmax_chain = kernel(lambda g, y, total: y * (g - total))
 
 def softmax(g: Matrix, y: Matrix, axes: Any) -> Matrix:
     # The gradient and the total may nearly cancel, so the total is not rounded to 16 bits.
-    result: Matrix = _softmax_chain(g, y, _total_product(_wide(g), y, axis=axes, keepdims=True), out=empty_like(y))
+    result: Matrix = _softmax_chain(g, y, _total_product(wide(g), y, axis=axes, keepdims=True), out=empty_like(y))
     return result
 
 
@@ -83,7 +84,7 @@ def _before(x: Matrix) -> Matrix:
 
 def _product(g: Matrix, x: Matrix, _: Matrix, axes: Shape, shape: Shape) -> Matrix:
     """The product of the others, without the division that a zero would spoil."""
-    front = shapes.moveaxis(_wide(x), axes, range(len(axes)))
+    front = shapes.moveaxis(wide(x), axes, range(len(axes)))
     flat = front.reshape(math.prod(front.shape[: len(axes)]), *front.shape[len(axes) :])
     others = (_before(flat) * _before(flat[::-1])[::-1]).reshape(front.shape)
     return g * shapes.moveaxis(others, range(len(axes)), axes)
@@ -92,7 +93,7 @@ def _product(g: Matrix, x: Matrix, _: Matrix, axes: Shape, shape: Shape) -> Matr
 #: Each takes g and y with the reduced axes kept, x, the axes and the shape of x.
 REDUCTIONS: dict[str, Callable[..., Matrix]] = {
     "sum": lambda g, x, y, axes, shape: g.broadcast_to(shape),
-    "mean": lambda g, x, y, axes, shape: (_wide(g) / math.prod(shape[axis] for axis in axes)).broadcast_to(shape),
+    "mean": lambda g, x, y, axes, shape: (wide(g) / math.prod(shape[axis] for axis in axes)).broadcast_to(shape),
     "max": _extreme,
     "min": _extreme,
     "prod": _product,
@@ -104,7 +105,7 @@ REDUCTIONS: dict[str, Callable[..., Matrix]] = {
 
 def _running_product(g: Matrix, x: Matrix, y: Matrix) -> Matrix:
     """`total[i] = g[i] + x[i + 1] * total[i + 1]`, solved by doubling the reach, times the product before i."""
-    total, links, reach = _wide(g), _wide(x)[1:], 1
+    total, links, reach = wide(g), wide(x)[1:], 1
     while reach < len(x):
         total = concatenate([total[:-reach] + links * total[reach:], total[-reach:]])
         links, reach = links[:-reach] * links[reach:], 2 * reach
@@ -113,7 +114,7 @@ def _running_product(g: Matrix, x: Matrix, y: Matrix) -> Matrix:
 
 def _running_extreme(g: Matrix, x: Matrix, y: Matrix) -> Matrix:
     """Each result's gradient goes to the latest element that equals it."""
-    g = _wide(g).reshape(len(g), -1)
+    g = wide(g).reshape(len(g), -1)
     rows, columns = (arange(n, device=g.device) for n in g.shape)
     sources = ufuncs.maximum.accumulate(where(_is_extreme(x, y).reshape(g.shape), rows[:, None], 0))
     ufuncs.add.at(total := zeros_like(g), (unwrap(sources), unwrap(columns)), g)
@@ -122,7 +123,7 @@ def _running_extreme(g: Matrix, x: Matrix, y: Matrix) -> Matrix:
 
 #: Along the first axis.
 RUNNING: dict[str, Callable[..., Matrix]] = {
-    "add": lambda g: _wide(g)[::-1].cumsum(0)[::-1],
+    "add": lambda g: wide(g)[::-1].cumsum(0)[::-1],
     "multiply": _running_product,
     "maximum": _running_extreme,
     "minimum": _running_extreme,
@@ -150,7 +151,7 @@ def _extreme_at(operation: Builtin) -> Callable[..., tuple[Matrix, Matrix]]:
 def _product_at(g: Matrix, old: Matrix, values: Matrix, scratch: Selection) -> tuple[Matrix, Matrix]:
     """Zeros are counted and summed apart from the other factors, which is exact up to the second derivative."""
     is_zero, nothing = values == 0, zeros_like(g)
-    factors, zeros = where(is_zero, 1, _wide(values)), where(is_zero, values, 0)
+    factors, zeros = where(is_zero, 1, wide(values)), where(is_zero, values, 0)
     product = _combined(scratch, ones_like(g), factors, MULTIPLY)
     count, total = (_combined(scratch, nothing, x.astype(g.dtype), ADD) for x in (is_zero, zeros))
 

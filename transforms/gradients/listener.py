@@ -50,7 +50,10 @@ class TapeListener:
         return unheard(function, *args, **kwargs)
 
     def before_writing(self, view: View) -> None:
-        steps.refuse([view], "an array that is being differentiated cannot be changed in this way; do that afterwards")
+        if everywhere:
+            steps.refuse(
+                [view], "an array that is being differentiated cannot be changed in this way; do that afterwards"
+            )
         steps.before_writing(view)
 
     def before_leaving(self, view: View, action: str) -> None:

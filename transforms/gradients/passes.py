@@ -22,7 +22,7 @@ from ...matrix.matrix import Matrix, Parameter, wrap
 from ...matrix.namespace.arguments import asarray
 from ...matrix.rows import RowGradient
 from .. import trees
-from .tape import ANY, INPUT, PARAMETER, Tape, alias, on_device
+from .tape import INPUT, PARAMETER, Tape, alias, on_device
 from .totals import Place, Totals
 
 
@@ -108,17 +108,24 @@ class Pass:
         view = unwrap(item) if isinstance(item, Matrix) else None
         return _Result(view and self.tape.place_of(view), view and view._replace(buffer=None))  # type: ignore[arg-type]
 
-    def pull(self, gradients: Any, name: str, wanted: int = ANY, *, is_last: bool = False) -> Gradients:
-        """From a gradient, or None, for each result."""
+    def ones(self) -> Any:
+        """The gradient of the sum of the results."""
+        views = [result.view for result in trees.leaves(self._results)]
+        return trees.refilled(
+            self._results, [x and Matrix.ones(x.layout.shape, x.layout.dtype, x.device) for x in views]
+        )
+
+    def pull(self, gradients: Any, name: str, *, is_last: bool = False, is_strict: bool = False) -> Gradients:
+        """From a gradient, or None, for each result. If it `is_strict`, each must have its result's dtype."""
         totals, given = Totals(), set()
         with on_device(self.tape.device):
             for (label, g), result in zip(trees.matching(gradients, self._results, name), trees.leaves(self._results)):
                 if g is not None and result.view is not None and result.view.layout.dtype in FLOATS:
-                    g = result.fitted(g, label)
+                    g = result.fitted(g, label, is_strict)
                     given.add(unwrap(g).storage)
                     if result.place is not None:
                         totals.add(result.place, g)
-        self.tape.backward(totals, wanted, is_last=is_last)
+        self.tape.backward(totals, is_last=is_last)
         return Gradients(totals, given)
 
 
@@ -127,7 +134,7 @@ class _Result:
         """The view has no buffer, so that the result's memory can be freed."""
         self.place, self.view = place, view
 
-    def fitted(self, g: Any, label: str) -> Matrix:
+    def fitted(self, g: Any, label: str, is_strict: bool) -> Matrix:
         assert self.view is not None
         device, _, (dtype, shape, _), *_ = self.view
         g = asarray(g, dtype, device=device) if isinstance(g, numbers.Real | list | tuple) else as_matrix(g, device)
@@ -135,6 +142,8 @@ class _Result:
             raise TypeError(f"{label}: got {type(g).__name__}, expected an array of shape {shape}")
         check_shape(unwrap(g), label, shape)
         check_same_device(unwrap(g), label, self.view, "the result")
+        if is_strict and g.dtype != dtype:
+            raise TypeError(f"{label}: got dtype {g.dtype}, expected {dtype}; convert it with astype")
         return g if g.dtype in FLOATS else g.astype(dtype)
 
 
@@ -145,20 +154,20 @@ class Gradients:
         self._totals, self._borrowed = totals, borrowed
         self._found: dict[Source, Any] = {}
 
-    def of(self, source: Source) -> Matrix | RowGradient | None:
+    def of(self, source: Source, *, is_dense: bool = False) -> Matrix | RowGradient | None:
         """It may share memory with others."""
+        if is_dense and self._totals.has_rows(source.place):
+            self._totals.region(source.place)
         if source not in self._found:
             if parts := self._totals.take_rows(source.place):
                 self._found[source] = _joined(parts, source.layout.shape, source.layout.dtype)
             else:
-                self._found[source] = self._totals.take(source.place) if source.layout.size else None
+                self._found[source] = self._totals.take(source.place)
         return self._found[source]  # type: ignore[no-any-return]
 
     def own(self, source: Source, *, is_dense: bool = False) -> Matrix | RowGradient:
         """In memory that nothing else uses, and zeros where none has arrived."""
-        if is_dense and self._totals.has_rows(source.place):
-            self._totals.region(source.place)
-        g = self.of(source)
+        g = self.of(source, is_dense=is_dense)
         if g is None:
             return source.zeros()
         return RowGradient(g.rows, self._unshared(g.values)) if isinstance(g, RowGradient) else self._unshared(g)

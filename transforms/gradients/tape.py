@@ -17,7 +17,7 @@ from ...matrix.matrix import Matrix, wrap
 from .snapshots import Snapshots
 from .totals import Place, Totals, Variable
 
-#: The kinds of source. A layer's backward pass may want the gradients of its parameters alone.
+#: The kinds of source. A layer's parameters can have gradients even where that of its input is lost.
 INPUT, PARAMETER = 1, 2
 ANY = INPUT | PARAMETER
 
@@ -107,7 +107,7 @@ class Tape:
 
     def place_of(self, view: View) -> Place | None:
         if (variable := self.variable_of(view.storage)) is not None:
-            return self._place(variable, view) if view.layout.size else None
+            return self._place(variable, view)
         if self.refuses and view.storage is not None and (reason := self.refuses(view.storage)):
             self.fail(ANY, reason)
         return None
@@ -124,7 +124,7 @@ class Tape:
                 )
                 return None
             variable = self._variables[view.storage.root] = Variable(view.device, view.storage.root, sources)
-        if variable is None or not view.layout.size:
+        if variable is None:
             return None
         variable.sources |= sources
         return self._place(variable, view)
@@ -160,6 +160,9 @@ class Tape:
                 self._kept[root].append((kept, len(kept)))
             kept.append(view)
 
+    def keeps_anything(self) -> bool:
+        return any(view is not None for step in self.steps for view in step.kept)
+
     def before_write(self, root: Storage) -> None:
         """Copy what is kept of an allocation. No view is copied twice, so a loop of writes stays linear."""
         entries = [(kept, at) for kept, at in self._kept.pop(root, ()) if kept]
@@ -175,12 +178,12 @@ class Tape:
 
     # The backward pass
 
-    def backward(self, totals: Totals, wanted: int = ANY, *, is_last: bool = False) -> None:
+    def backward(self, totals: Totals, *, is_last: bool = False) -> None:
         """If it `is_last`, each step's arrays are freed as soon as it has run."""
         with on_device(self.device):
             for backward, inputs, results, kept, updates in reversed(self.steps):
                 if any(place is not None and totals.has(place) for place in results):
-                    needs = [place is not None and bool(place.variable.sources & wanted) for place in inputs]
+                    needs = [place is not None for place in inputs]
                     given = [
                         place and (wrap(totals.region(place)) if updates else totals.take(place)) for place in results
                     ]

@@ -102,6 +102,10 @@ class Totals:
     def add(self, place: Place, gradient: Matrix | RowGradient | Callable[[View], None]) -> None:
         """A function adds to the region that it is given."""
         variable = place.variable
+        if not place.layout.size:
+            # Nothing arrives, but what led here has been used, and gets zeros rather than nothing.
+            self.region(place)
+            return
         if isinstance(gradient, RowGradient):
             if place.layout[1:] == variable.layout[1:]:
                 self._rows.setdefault(variable, []).append(gradient)
@@ -131,7 +135,7 @@ class Totals:
         variable, dtype = place.variable, place.layout.dtype
         if not self.has(place):
             return None
-        if not place.is_whole:
+        if not place.is_whole or not place.layout.size:
             g = dense_copy(region := self.region(place), dtype)
             fill(region, 0)
         elif variable in self._owned or variable in self._rows:

@@ -1,0 +1,189 @@
+"""What a call of `forward` leaves for `backward`. Layers and losses share this.
+
+Under `grad` or in a session, a forward pass is simply part of that tape. Called plainly, it gets a tape of its own.
+A class with a `backward` of the user's is not looked into, and joins a tape as one step (`own_backward.py`).
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from functools import partial, wraps
+from typing import Any, ClassVar
+
+from ..devices.runtime import listening
+from ..devices.runtime.view import unwrap
+from ..kernels.dtypes import FLOATS
+from ..matrix.matrix import Matrix, Parameter
+from ..transforms import trees
+from ..transforms.gradients import tape
+from ..transforms.gradients.passes import Gradients, Pass, Source, device_of
+from .options import HasOptions
+
+
+class _Thread(threading.local):
+    #: The ids of the layers whose `forward` is running, and of those among them that have opened a tape.
+    entered: tuple[int, ...] = ()
+    taping: tuple[int, ...] = ()
+    #: Stands for the outermost running `forward` that has a `backward` of the user's.
+    scope: object = None
+
+
+_thread = _Thread()
+
+
+def _is_ours(thing: Any) -> bool:
+    return str(getattr(thing, "__module__", "")).startswith(f"{__package__}.")
+
+
+def has_own_backward(layer: Any) -> bool:
+    """Whether that of a layer, a loss or their class is the user's."""
+    return not _is_ours(layer.backward)
+
+
+def has_own_forward(layer: Any) -> bool:
+    return not _is_ours(layer.forward)
+
+
+class LastPass:
+    """A copy of a layer shares it. A pickle leaves it out, since it is users' data and often larger than the model."""
+
+    def __init__(self, run: Pass, inputs: Any, parameters: list[tuple[Parameter, Source]]) -> None:
+        self.run, self.inputs, self.parameters = run, inputs, parameters
+        self.scope = _thread.scope
+        #: Whether it has replaced another pass of the same scope, and whether it has been used.
+        self.is_second = self.is_used = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> LastPass:
+        return LastPass(self.run, self.inputs, [(deepcopy(p, memo), source) for p, source in self.parameters])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def set_gradients(found: Gradients, parameters: list[tuple[Parameter, Source]]) -> None:
+    """A gradient goes into the array that `.grad` already is. A parameter that the pass skipped gets None."""
+    for parameter, source in parameters:
+        g = found.of(source)
+        if isinstance(g, Matrix) and isinstance(parameter.grad, Matrix):
+            parameter.grad[...] = g
+        else:
+            parameter.grad = None if g is None else found.own(source)
+
+
+def forget_passes(items: Iterable[HasForward]) -> None:
+    for item in items:
+        vars(item).pop("_taped_pass", None)
+
+
+class HasForward(HasOptions):
+    _taped_pass: LastPass | None = None
+    #: How many of the leading arguments of `forward` have gradients.
+    _DIFFERENTIATED: ClassVar[int | None] = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """`forward` is wrapped, and not `__call__`, because subclasses and parents also call it directly."""
+        super().__init_subclass__(**options)
+        forward = inspect.getattr_static(cls, "forward")
+        if inspect.isfunction(forward) and not hasattr(forward, "is_heard") and HasForward not in cls.__bases__:
+            cls.forward = _heard(forward, cls)  # type: ignore[attr-defined]
+
+    def _taped_parameters(self) -> Mapping[str, Parameter]:
+        return {}
+
+    def _needs_tape(self) -> bool:
+        return True
+
+    def _as_one_step(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def _prepare_tape(self, run: Pass) -> None:
+        """Set up a tape of this layer's own."""
+
+    def _on_own_tape(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        parameters = list(self._taped_parameters().values())
+        run = Pass(device_of([*trees.leaves([args, kwargs]), *parameters]), is_lenient=True)
+        self._prepare_tape(run)
+        sources = [(parameter, source) for parameter in parameters if (source := run.parameter(parameter))]
+        given = args[: self._DIFFERENTIATED]
+        pairs = [
+            run.argument(x) if isinstance(x, Matrix) and x.dtype in FLOATS else (x, None) for x in trees.leaves(given)
+        ]
+        inputs = trees.refilled(given, [source for _, source in pairs])
+        earlier, before, _thread.taping = self._taped_pass, _thread.taping, (*_thread.taping, id(self))
+        self._taped_pass = None
+        try:
+            output = run.run(
+                partial(forward, self, *trees.refilled(given, [x for x, _ in pairs]), *args[len(given) :], **kwargs)
+            )
+        finally:
+            _thread.taping = before
+        self._taped_pass = last = LastPass(run, inputs[0] if len(inputs) == 1 else inputs, sources)
+        last.is_second = earlier is not None and earlier.scope is last.scope is not None
+        return output
+
+    def _backward_by_tape(self, gradient: Any) -> Any:
+        name, last = type(self).__name__, self._taped_pass
+        if last is None:
+            raise RuntimeError(f"{name}.backward was called before its forward pass")
+        own = last.run.tape
+        if last.is_second and last.is_used and own.keeps_anything():
+            raise RuntimeError(
+                f"a {name} ran twice in one forward pass, and backward knows only the last run; leave out the backward "
+                f"of the layer around it, which Tercet then derives, or give each use a {name} of its own"
+            )
+        if error := own.errors.get(tape.PARAMETER) or (None if last.parameters else own.errors.get(tape.INPUT)):
+            raise listening.GradientError(f"{name}.backward cannot follow its forward pass: {error}")
+        gradient = last.run.ones() if self._DIFFERENTIATED else gradient
+        found = last.run.pull(gradient, f"the gradient for {name}", is_strict=True)
+        last.is_used = own.is_spent = True
+        set_gradients(found, last.parameters)
+
+        def of_input(source: Source | None) -> Matrix | None:
+            if source is None:
+                return None
+            # A first layer may prepare its input with another library. Its parameters' gradients are still right.
+            if tape.INPUT in own.errors:
+                return source.zeros() + float("nan")
+            g = found.of(source, is_dense=True)
+            return g if isinstance(g, Matrix) and unwrap(g).writeable else found.own(source)  # type: ignore[return-value]
+
+        return trees.mapped(of_input, last.inputs)
+
+
+def _heard(forward: Callable[..., Any], owner: type) -> Callable[..., Any]:
+    first = list(inspect.signature(forward).parameters)[1:2]
+
+    @wraps(forward)
+    def call(self: HasForward, /, *args: Any, **kwargs: Any) -> Any:
+        if not args and first and first[0] in kwargs:
+            args = (kwargs.pop(first[0]),)
+        if id(self) in _thread.entered:
+            return run(self, args, kwargs)
+        entered, scope, _thread.entered = _thread.entered, _thread.scope, (*_thread.entered, id(self))
+        try:
+            if not has_own_backward(self):
+                return run(self, args, kwargs)
+            if not tape.thread.running:
+                _thread.scope = scope or object()
+                return run(self, args, kwargs)
+            _thread.scope = object()
+            return self._as_one_step(lambda *given, **named: run(self, given, named), args, kwargs)
+        finally:
+            _thread.entered, _thread.scope = entered, scope
+
+    def run(self: HasForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if has_own_backward(owner) or id(self) in _thread.taping:
+            return forward(self, *args, **kwargs)
+        # A plain caller may go on to call the `backward` of a built-in layer by hand, wherever that stands.
+        is_wanted = not tape.thread.running or (listening.current.is_lenient and _is_ours(owner))
+        if is_wanted and (not _is_ours(owner) or self._needs_tape()):
+            return self._on_own_tape(forward, args, kwargs)
+        if self._taped_pass is not None:
+            self._taped_pass = None
+        return forward(self, *args, **kwargs)
+
+    call.is_heard = True  # type: ignore[attr-defined]
+    return call
