@@ -20,6 +20,7 @@ from ..matrix.matrix import Matrix, Parameter
 from ..transforms import trees
 from ..transforms.gradients import tape
 from ..transforms.gradients.passes import Gradients, Pass, Source, device_of
+from .converted import Converted
 from .options import HasOptions
 
 
@@ -108,8 +109,11 @@ class HasForward(HasOptions):
         self._prepare_tape(run)
         sources = [(parameter, source) for parameter in parameters if (source := run.parameter(parameter))]
         given = args[: self._DIFFERENTIATED]
+        # A user's `forward` may take those for ids, so it must get the very object.
+        whole = Converted if has_own_forward(self) else ()
         pairs = [
-            run.argument(x) if isinstance(x, Matrix) and x.dtype in FLOATS else (x, None) for x in trees.leaves(given)
+            run.argument(x) if isinstance(x, Matrix) and x.dtype in FLOATS and not isinstance(x, whole) else (x, None)
+            for x in trees.leaves(given)
         ]
         inputs = trees.refilled(given, [source for _, source in pairs])
         earlier, before, _thread.taping = self._taped_pass, _thread.taping, (*_thread.taping, id(self))

@@ -13,12 +13,13 @@ from ..devices.runtime import recording
 from ..devices.runtime.host import HostDevice
 from ..devices.runtime.memory import as_host_array
 from ..devices.runtime.view import unwrap
-from ..kernels.dtypes import BOOL, FLOATS, INT64, INTEGERS, SUPPORTED, UINT8, UINT64, Array, DType, as_dtype
+from ..kernels.dtypes import BOOL, FLOATS, INT64, SUPPORTED, UINT8, UINT64, Array, DType, as_dtype
 from ..kernels.layout import Shape
 from ..matrix.matrix import Matrix, Parameter, restore_gradients, wrap
 from ..matrix.ops.values import host_values
 from ..matrix.user_kernel import kernel
 from ..nn.buffers import kept_in_place
+from ..nn.converted import Converted
 from ..nn.layer import Layer, buffers_of, reseed, takes_integers
 from ..nn.losses import Loss, NLLLoss
 from ..nn.options import current_options, edition
@@ -36,16 +37,6 @@ _QUEUED_BYTES = 1 << 20
 _divide = kernel(lambda stored, divisor: stored.astype("float32") / divisor)
 
 
-class _Converted(Matrix):
-    """Integers that were converted for a model of floats. Converting them back loses no digits."""
-
-    __slots__ = ("whole",)
-    whole: Matrix
-
-    def astype(self, dtype: object, *, copy: bool = True) -> Matrix:
-        return self.whole.astype(dtype) if as_dtype(dtype) in INTEGERS else super().astype(dtype, copy=copy)
-
-
 class _Input:
     """The array that one of a batch's is copied to, for the recording to read."""
 
@@ -55,7 +46,7 @@ class _Input:
         if self._divisor is not None:
             self._given = Matrix.empty(data.shape, UINT8, device)
         elif keeps_digits and held in FLOATS and data.dtype.kind == "i":
-            self.array = converted = _Converted.empty(data.shape, held, device)
+            self.array = converted = Converted.empty(data.shape, held, device)
             self._given = converted.whole = Matrix.empty(data.shape, INT64, device)
         self.load = _loader(self._given)
 

@@ -34,7 +34,7 @@ def mapped(function: Callable[[Any], Any], tree: Any, depth: int = 0) -> Any:
     if (items := _items(tree, depth)) is None:
         return function(tree)
     new = [mapped(function, item, depth + 1) for _, item in items]
-    if items and all(result is item for result, (_, item) in zip(new, items)):
+    if all(result is item for result, (_, item) in zip(new, items)):
         return tree
     if isinstance(tree, dict):
         twin = copy.copy(tree)
