@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from ..devices.runtime.checks import check_number
-from ..kernels.ir.graph import Value, sqrt
+from ..kernels.ir.graph import Value, sqrt, where
 from ..kernels.math.functions import sign
 from ..kernels.update.rules import AdamRule, lerp, same_switches
 from .optimizer import Optimizer, built_in
@@ -183,13 +183,14 @@ class Adagrad(Optimizer):
     def coefficients(options: Mapping[str, Any], step: int) -> Mapping[str, float | bool]:
         return {
             "lr": options["lr"] / (1 + (step - 1) * options["lr_decay"]),
-            "initial": options["initial_accumulator_value"] if step == 1 else 0.0,
+            "initial": options["initial_accumulator_value"],
             "eps": options["eps"],
         }
 
     @staticmethod
     def update(p: Value, g: Value, state: Any, c: Any) -> Any:
-        state.sum = state.sum + c.initial + g * g
+        # A sum starts when it is first used, which for a row of a table may be at any step.
+        state.sum = where(state.sum == 0, c.initial, state.sum) + g * g
         return p - g / (sqrt(state.sum) + c.eps) * c.lr
 
 
