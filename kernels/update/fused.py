@@ -35,7 +35,7 @@ _BOOLS = (bool, np.bool_)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def _remembered(function: _Function) -> _Function:
+def remembered(function: _Function) -> _Function:
     """A cache that lies in the rule, so that a class takes its kernels with it when it is dropped."""
 
     def lookup(*key: Any) -> Any:
@@ -131,7 +131,7 @@ def _run(
     return result, values
 
 
-@_remembered
+@remembered
 def state_names(rule: type[Rule], signature: Signature) -> tuple[str, ...]:
     """The state that a rule uses with these switches."""
     anything = Value("variable", FLOAT32)
@@ -143,9 +143,15 @@ def state_names(rule: type[Rule], signature: Signature) -> tuple[str, ...]:
     return names
 
 
-@_remembered
+@remembered
 def update_map(spec: Update) -> Map:
-    trace, compute = Trace(), arithmetic(spec.weight)
+    trace_update(trace := Trace(), spec)
+    return Map(trace)
+
+
+def trace_update(trace: Trace, spec: Update) -> None:
+    """Declare the update's arrays in a trace, and record what it stores in them."""
+    compute = arithmetic(spec.weight)
     weight, gradient, row = trace.stream(spec.weight), trace.stream(spec.gradient), trace.table(INT64)
     places, common = itertools.count(), dict(spec.signature)
     key = row.load(next(places)) ^ trace.setting()
@@ -184,4 +190,3 @@ def update_map(spec: Update) -> Map:
     store_weight(cast(new, compute))
     for name, value in state.items():
         held[name].store(value)
-    return Map(trace)
