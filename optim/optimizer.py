@@ -183,7 +183,8 @@ class Optimizer(Rule, Checkpointed):
         """Update every parameter that has a gradient. A call that raises has changed nothing.
 
         `grads` is one list or dict over all groups, in which None skips a parameter. Without it each parameter's
-        `.grad` is used. The gradients arrive multiplied by `grad_scale`, and are never written to.
+        `.grad` is used. A `tercet.RowGradient` updates only its rows.
+        The gradients arrive multiplied by `grad_scale`, and are never written to.
         With a communicator they are means over this rank's `samples`; without that count the ranks weigh the same.
         """
         conditions, stepper = self._conditions, self._stepper
@@ -240,10 +241,13 @@ class Optimizer(Rule, Checkpointed):
                 raise TypeError(f"{label} has no .grad; call step(grads), or make it a tercet.Parameter") from None
         if isinstance(grads, Mapping):
             if grads.keys() != self._names.keys():
-                raise ValueError(
-                    f"grads: expected one for each parameter's name, or None to skip it; "
-                    f"{mismatched_names(self._names, grads)}"
-                )
+                # A layer's gradients have None for a frozen parameter, which the optimizer need not have been given.
+                grads = {name: x for name, x in grads.items() if x is not None or name in self._names}
+                if grads.keys() != self._names.keys():
+                    raise ValueError(
+                        f"grads: expected one for each parameter's name, or None to skip it; "
+                        f"{mismatched_names(self._names, grads)}"
+                    )
             return list(map(grads.__getitem__, self._names))
         check_collection(grads, "grads")
         return list(grads)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from ...devices.interop.foreign import is_instance, mark_written
 from ...devices.protocol import Device
+from ...devices.runtime import listening
 from ...devices.runtime.memory import allocate_arena, as_host_array, download
 from ...devices.runtime.signals import Interrupts
 from ...devices.runtime.view import View
@@ -23,13 +24,17 @@ from ..options import options_of
 from ..result import StepResult
 from ..step.coefficients import Conditions
 from ..step.parameters import ParameterEntry, as_reals
+from ..step.row_sums import RowSums, split_rows
 from ..step.stepper import Stepper
-from .packing import GradientChecker, Gradients, Packer, Run, aligned
+from .packing import GradientChecker, Gradients, Packer, Run, aligned, run_of
 from .ranks import MESSAGE, Ranks
+from .rows import as_dense, gather_rows
 
 #: Steps between comparisons of the ranks' weights, which takes about as long as a few steps.
 _CHECK_EVERY = 1024
 _MAKING, _STEP = "making an optimizer", "an optimizer's step"
+#: The kinds of gradient that a parameter can have. Where the ranks differ, the greatest holds for all.
+ABSENT, ROWS, DENSE = range(3)
 _numbers = itertools.count(1)
 
 
@@ -56,15 +61,21 @@ class ParallelStepper(Stepper):
         #: What the step reads for each parameter, once the ranks have summed it.
         self._sums: list[Matrix] = []
         self._buckets: list[tuple[Packer, View]] = []
+        #: Each parameter's place in its bucket.
+        self._runs: list[list[Run]] = []
+        #: The kinds of gradient in the last step with rows, and the parts of the buckets that its dense ones fill.
+        self._dense_parts: tuple[bytes, list[tuple[Packer, View]]] = b"", []
         #: The steps since the ranks last compared their weights.
         self._unchecked = 0
         self._groups: list[Any] = []
-        #: The groups' options and their checksum, and the last gradients' dtypes, presence flags and checksum.
+        #: The groups' options and their checksum, and the last gradients' dtypes and tables, kinds and checksum.
         self._options: tuple[list[dict[str, Any]], int] = [], 0
-        self._presence: tuple[object, bytes, int] = None, b"", 0
+        self._presence: tuple[object, list[int], bytes, int] = None, [], b"", 0
 
     def add(self, added: Sequence[ParameterEntry], conditions: Conditions) -> None:
         self._check_new(added)
+        for parameter in added:
+            listening.before_writing(parameter.original)
         kinds: dict[tuple[Device, DType], list[int]] = {}
         for position, parameter in enumerate(added):
             self.ranks.check_device(parameter.view.device)
@@ -111,7 +122,7 @@ class ParallelStepper(Stepper):
     ) -> None:
         """`kinds` are the positions in `added` of the parameters with one device and dtype."""
         sums: dict[int, Matrix] = {}
-        buckets = []
+        buckets, all_runs = [], []
         for members in (members for kind in kinds for members in _in_buckets(added, kind)):
             first = added[members[0]].view
             real, total = arithmetic(first.layout.dtype), sum(aligned(added[at].view.layout.size) for at in members)
@@ -122,34 +133,60 @@ class ParallelStepper(Stepper):
                 runs.append(Run(len(self.parameters) + at, 0, arena.reshaped(Layout.dense(real, (size,)), offset)))
                 offset += aligned(size) * real.itemsize
             buckets.append((Packer(runs), arena))
+            all_runs.append(runs)
         self._append(added, conditions)
         self._sums += [sums[at] for at in range(len(added))]
         self._buckets += buckets
+        self._runs += all_runs
 
     def step(self, gradients: list[Any], conditions: Conditions, samples: int | None = None) -> StepResult:
         self._check_parameters()
-        checked = self._check_gradients([None] * len(gradients) if samples == 0 else gradients)
+        gradients, own = split_rows(self.parameters, [None] * len(gradients) if samples == 0 else gradients)
+        checked = self._check_gradients(gradients)
         # The others cannot finish the step without this rank.
         with Interrupts():
-            weight, is_present = self._exchange_counts(checked, conditions, samples)
-            self._reduce(checked, (1 / conditions.grad_scale, weight))
+            weight, kinds = self._exchange_counts(checked, list(own), conditions, samples)
+            if outvoted := [at for at in own if kinds[at] == DENSE]:
+                for at in outvoted:
+                    gradients[at] = listening.unheard(as_dense, self.parameters[at], own[at])
+                checked = self._check_gradients(gradients)
+            factors, summed = (1 / conditions.grad_scale, weight), {}
+            if ROWS in kinds:
+                summed = self._reduce_with_rows(checked, own, kinds, factors)
+            else:
+                self._reduce(checked, factors)
             sums: list[Any] = self._sums
-            if not all(is_present):
-                sums = [total if flag else None for total, flag in zip(sums, is_present)]
-            return self._apply(sums, Conditions(conditions.seed, conditions.limits, 1.0, conditions.rate_factor))
+            if summed or ABSENT in kinds:
+                sums = [total if kind == DENSE else None for total, kind in zip(sums, kinds)]
+            unscaled = Conditions(conditions.seed, conditions.limits, 1.0, conditions.rate_factor)
+            return self._apply(sums, summed, unscaled)
 
     def _reduce(self, gradients: Gradients, factors: tuple[float, float]) -> None:
         for pack, arena in self._buckets:
             pack(gradients, factors)
             self.ranks.all_reduce(arena)
 
+    def _reduce_with_rows(
+        self, gradients: Gradients, own: Mapping[int, RowSums], kinds: bytes, factors: tuple[float, float]
+    ) -> dict[int, RowSums]:
+        """Only the dense gradients go through the buckets, where a table would be filled and sent whole."""
+        if self._dense_parts[0] != kinds:
+            self._dense_parts = kinds, [part for runs in self._runs for part in _dense_parts(runs, kinds)]
+        for pack, part in self._dense_parts[1]:
+            pack(gradients, factors)
+            self.ranks.all_reduce(part)
+        tables = {at: self.parameters[at] for at, kind in enumerate(kinds) if kind == ROWS}
+        return listening.unheard(gather_rows, self.ranks, tables, own, factors)
+
     def _exchange_counts(
-        self, gradients: Gradients, conditions: Conditions, samples: int | None
+        self, gradients: Gradients, tables: list[int], conditions: Conditions, samples: int | None
     ) -> tuple[float, bytes]:
-        """This rank's weight, and for each parameter whether any rank has its gradient."""
-        if self._presence[0] is not gradients.dtypes:
-            flags = bytes(dtype is not None for dtype in gradients.dtypes)
-            self._presence = gradients.dtypes, flags, -1 if all(flags) else zlib.crc32(flags)
+        """This rank's weight, and each parameter's kind of gradient among all ranks. `tables` have rows here."""
+        if self._presence[0] is not gradients.dtypes or self._presence[1] != tables:
+            own = bytearray(ABSENT if dtype is None else DENSE for dtype in gradients.dtypes)
+            for at in tables:
+                own[at] = ROWS
+            self._presence = gradients.dtypes, tables, bytes(own), -1 if min(own) == DENSE else zlib.crc32(own)
         if self._options[0] != (options := [options_of(group) for group in self._groups]):
             self._options = options, zlib.crc32(_text(options).encode())
         # Numbers hash equally in every process.
@@ -165,7 +202,7 @@ class ParallelStepper(Stepper):
         )
         settings = hash(numbers) % 2**48
         rows = self.ranks.rendezvous(
-            _STEP, -1 if samples is None else samples, settings, self._presence[2], self._unchecked
+            _STEP, -1 if samples is None else samples, settings, self._presence[3], self._unchecked
         )
         counts, all_settings, presences, unchecked = list(zip(*rows))[:4]
         if len(set(all_settings)) > 1:
@@ -177,14 +214,13 @@ class ParallelStepper(Stepper):
         if not min(unchecked):
             self._compare_values(conditions)
         self._unchecked = (int(min(unchecked)) + 1) % _CHECK_EVERY
-        is_present = self._presence[1]
+        kinds = self._presence[2]
         if -1 in presences:
-            is_present = b"\1" * len(is_present)
+            kinds = bytes([DENSE]) * len(kinds)
         elif len(set(presences)) > 1:
-            own = np.frombuffer(is_present, np.uint8)
-            table = self.ranks.gather(own, [own.size] * self.ranks.size, for_all=True)
-            is_present = table.reshape(self.ranks.size, -1).any(axis=0).tobytes()
-        return counts[self.ranks.rank] / sum(counts), is_present
+            table = self.ranks.gather(np.frombuffer(kinds, np.uint8), [len(kinds)] * self.ranks.size, for_all=True)
+            kinds = table.reshape(self.ranks.size, -1).max(axis=0).tobytes()
+        return counts[self.ranks.rank] / sum(counts), kinds
 
     def _replicas(self, parameter: ParameterEntry) -> dict[str, View]:
         """What must hold the same bits on all ranks."""
@@ -216,6 +252,14 @@ class ParallelStepper(Stepper):
         with self.ranks.together("loading"):
             yield
         self._unchecked = 0
+
+
+def _dense_parts(runs: Sequence[Run], kinds: bytes) -> Iterator[tuple[Packer, View]]:
+    """The stretches of one bucket in which every parameter has a dense gradient."""
+    for is_dense, group in itertools.groupby(runs, lambda run: kinds[run.position] == DENSE):
+        if is_dense:
+            members = list(group)
+            yield Packer(members), run_of(members[0].place, 0, sum(aligned(run.place.layout.size) for run in members))
 
 
 def _in_buckets(parameters: Sequence[ParameterEntry], positions: Sequence[int]) -> Iterator[list[int]]:

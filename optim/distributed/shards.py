@@ -7,7 +7,7 @@ each rank, with the next values of its shard. So every message is balanced, and 
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
@@ -17,6 +17,7 @@ import numpy as np
 
 from ...devices.interop.foreign import view_of
 from ...devices.protocol import Command, Device
+from ...devices.runtime import listening
 from ...devices.runtime.memory import allocate_arena, copy, download, upload
 from ...devices.runtime.view import View, allocate
 from ...kernels.dtypes import Array, arithmetic
@@ -28,8 +29,9 @@ from ...matrix.matrix import Matrix, wrap
 from ..result import StepResult
 from ..step.coefficients import Conditions
 from ..step.parameters import SCALES, ParameterEntry, as_reals
+from ..step.row_sums import RowSums
 from .packing import ALIGNMENT, Gradients, Packer, Run, aligned, bind_copies, run_of
-from .parallel import ParallelStepper
+from .parallel import ROWS, ParallelStepper
 from .ranks import MESSAGE, Ranks
 
 _SAVING = "saving sharded state"
@@ -197,10 +199,22 @@ class ShardedStepper(ParallelStepper):
             for command in message.unpack:
                 command()
 
-    def _apply(self, gradients: list[Any], conditions: Conditions) -> StepResult:
+    def _reduce_with_rows(
+        self, gradients: Gradients, own: Mapping[int, RowSums], kinds: bytes, factors: tuple[float, float]
+    ) -> dict[int, RowSums]:
+        raise ValueError(
+            f"the gradient of {self.parameters[kinds.index(ROWS)].label}: got a RowGradient with shard_state=True, "
+            f"expected a dense gradient; give that parameter to an optimizer that does not shard its state"
+        )
+
+    def _apply(self, gradients: list[Any], summed: Mapping[int, RowSums], conditions: Conditions) -> StepResult:
+        # The all-gather writes every parameter, even one that has no gradient.
+        if listening.tapes:
+            for parameter in self.parameters:
+                listening.before_writing(parameter.original)
         for dense_copy, original in self._dense_copies:
             copy(dense_copy, original)
-        result = super()._apply(gradients, conditions)
+        result = super()._apply(gradients, summed, conditions)
         for pack, weights, unpack in self._gathers:
             for command in pack:
                 command()

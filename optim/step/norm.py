@@ -1,7 +1,8 @@
 """The norm over all of a step's gradients, which decides clipping and skipping before any parameter changes.
 
 Every tensor's chunks have a fixed place in one list of partial sums, so the order of the total does not depend on
-which device holds what. With several devices the lists are joined on the host, which waits.
+which device holds what. With several devices the lists are joined on the host, which waits. A row gradient has one
+place, for the total of its chunks, so that the list stays the same however many rows come.
 """
 
 from __future__ import annotations
@@ -16,13 +17,14 @@ import numpy as np
 
 from ...devices.protocol import Buffer, Command, DeviceInfo
 from ...devices.registry import host_device
-from ...devices.runtime.launch import LaunchPlan
+from ...devices.runtime.launch import LaunchPlan, launch
 from ...devices.runtime.memory import allocate_arena, dense_copy, download, upload
 from ...devices.runtime.view import View, allocate
 from ...kernels.dtypes import FLOAT32, FLOAT64, UINT8, DType, arithmetic
 from ...kernels.layout import Layout
 from ...kernels.skeletons.reduce import Rows, count_chunks
 from ...kernels.update import norm
+from ...kernels.update.rows import joined_squares
 from ..result import StepResult
 from .binding import NO_BUFFER, GradientLaunch
 from .parameters import ParameterEntry
@@ -41,13 +43,27 @@ class Limits(NamedTuple):
         return self.skip_nonfinite or self.max_grad_norm is not None
 
 
+def _summed_in(weight: View, gradient: DType) -> DType:
+    return FLOAT64 if FLOAT64 in (arithmetic(weight.layout.dtype), gradient) else FLOAT32
+
+
+def _three_rows(partials: View, first: int, count: int) -> list[View]:
+    """The three sums of some chunks."""
+    real, (_, chunks), _ = partials.layout
+    return [partials.reshaped(Layout.dense(real, (count,)), (row * chunks + first) * real.itemsize) for row in range(3)]
+
+
 class GlobalNorm:
     def __init__(
-        self, parameters: Sequence[ParameterEntry], gradients: Mapping[int, View], join: Callable[[View], None] | None
+        self,
+        parameters: Sequence[ParameterEntry],
+        gradients: Mapping[int, View],
+        row_dtypes: Mapping[int, DType],
+        join: Callable[[View], None] | None,
     ) -> None:
         """With sharded state, `join` adds the other ranks' sums of squares to this rank's."""
         self._join = join
-        devices = {parameters[at].view.device.info: parameters[at].view.device for at in gradients}
+        devices = {parameters[at].view.device.info: parameters[at].view.device for at in (*gradients, *row_dtypes)}
         #: The device that finishes the sum.
         self._home = next(iter(devices.values())) if len(devices) == 1 else host_device()
         devices.setdefault(self._home.info, self._home)
@@ -58,13 +74,18 @@ class GlobalNorm:
         kernels: dict[tuple[DeviceInfo, DType, DType], list[tuple[int, int]]] = {}
         for at, gradient in gradients.items():
             weight = parameters[at].view
-            real = FLOAT64 if FLOAT64 in (arithmetic(weight.layout.dtype), gradient.layout.dtype) else FLOAT32
+            real = _summed_in(weight, gradient.layout.dtype)
             first = chunks.get(real, 0)
             kernels.setdefault((weight.device.info, real, gradient.layout.dtype), []).append((at, first))
             chunks[real] = first + count_chunks(gradient.layout.size)
+        tables: dict[int, tuple[DeviceInfo, DType, int]] = {}
+        for at, dtype in row_dtypes.items():
+            real = _summed_in(parameters[at].view, dtype)
+            tables[at] = parameters[at].view.device.info, real, chunks.get(real, 0)
+            chunks[real] = chunks.get(real, 0) + 1
 
         self._partials: dict[tuple[DeviceInfo, DType], View] = {}
-        for info, real in [*((self._home.info, real) for real in chunks), *(key[:2] for key in kernels)]:
+        for info, real, _ in [*((self._home.info, real, 0) for real in chunks), *kernels, *tables.values()]:
             if (info, real) not in self._partials:
                 self._partials[info, real] = allocate_arena(devices[info], [Layout.dense(real, (3, chunks[real]))])[0]
         #: The places in the list of partial sums that each other device fills, to be copied to the home one.
@@ -82,6 +103,11 @@ class GlobalNorm:
                 own = self._remote_chunks.setdefault((info, real), [])
                 for (_, first), layout in zip(members, layouts):
                     own += range(first, first + count_chunks(layout.size))
+        self._row_totals: dict[int, list[View]] = {}
+        for at, (info, real, place) in tables.items():
+            self._row_totals[at] = _three_rows(self._partials[info, real], place, 1)
+            if info is not self._home.info:
+                self._remote_chunks.setdefault((info, real), []).append(place)
 
         self._real = FLOAT64 if FLOAT64 in chunks else FLOAT32
         self._settings = allocate(self._home, Layout.dense(self._real, (3,)))
@@ -101,6 +127,14 @@ class GlobalNorm:
             commands.append(LaunchPlan(home, part).bind(home, [*sums, self._settings.buffer, *earlier, *words]))
             earlier = [target.buffer]
         return commands
+
+    def measure_rows(self, at: int, sums: View) -> None:
+        """Put the squares of a row gradient's sums in their place. This comes before `decide`."""
+        totals, flat = self._row_totals[at], sums.reshaped(Layout.dense(sums.layout.dtype, (sums.layout.size,)))
+        real, chunks = totals[0].layout.dtype, count_chunks(flat.layout.size)
+        partials = _three_rows(allocate(flat.device, Layout.dense(real, (3, chunks))), 0, chunks)
+        launch(norm.partial_squares(flat.layout.dtype, real), [flat, *partials], settings=(0,))
+        launch(joined_squares(real), [*partials, *totals], settings=(0,))
 
     def decide(self, commands: Sequence[Command], limits: Limits, grad_scale: float) -> StepResult:
         """Run the bound `launches`, and leave the verdict on every device."""

@@ -35,7 +35,19 @@ def as_reals(view: View) -> View:
 
 
 class ParameterEntry:
-    __slots__ = ("_count", "_offset", "array", "first_block", "group", "label", "name", "original", "state", "view")
+    __slots__ = (
+        "_count",
+        "_offset",
+        "array",
+        "first_block",
+        "group",
+        "label",
+        "last_positions",
+        "name",
+        "original",
+        "state",
+        "view",
+    )
 
     def __init__(self, name: str, array: Any, group: Group, near: Device | None = None) -> None:
         self.name = name
@@ -47,6 +59,8 @@ class ParameterEntry:
         #: The block of the whole parameter at which `view` starts.
         self.first_block = 0
         self.state: dict[str, View] = {}
+        #: Scratch for finding repeated rows, from the first row gradient on. Nothing in it outlasts a step.
+        self.last_positions: View | None = None
         self._count, self._offset = STOPPED, 0
 
     @property
@@ -70,9 +84,11 @@ class ParameterEntry:
         return original, view
 
     def check_gradient(self, gradient: View) -> None:
-        label = f"the gradient of {self.label}"
+        self.check_values(gradient, f"the gradient of {self.label}", self.original.layout.shape)
+
+    def check_values(self, gradient: View, label: str, shape: Shape) -> None:
         checks.check_same_device(gradient, label, self.view, "the parameter")
-        checks.check_shape(gradient, label, self.original.layout.shape)
+        checks.check_shape(gradient, label, shape)
         if (gradient.layout.dtype.kind == "c") != (self.original.layout.dtype.kind == "c"):
             raise TypeError(f"{label}: got dtype {gradient.layout.dtype} for a {self.original.layout.dtype} parameter")
         checks.check_float(as_reals(gradient), label)
@@ -116,12 +132,12 @@ class ParameterEntry:
             wrap(self.state[name]).copy_from(source)
 
 
-def gradient_view(parameter: ParameterEntry, gradient: Any) -> View | None:
+def gradient_view(parameter: ParameterEntry, gradient: Any, label: str = "") -> View | None:
     if gradient is None:
         return None
     # Arithmetic on an array with no axes gives a scalar.
     array = np.asarray(gradient) if isinstance(gradient, np.generic | float) else gradient
-    return view_of(array, f"the gradient of {parameter.label}", parameter.view.device)
+    return view_of(array, label or f"the gradient of {parameter.label}", parameter.view.device)
 
 
 def check_distinct(parameters: Sequence[ParameterEntry], views: Sequence[View]) -> None:

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from ...devices.backends.cpu import NativeCommands
 from ...devices.interop.guard import Snapshot
 from ...devices.protocol import Command, Device
+from ...devices.runtime.listening import unheard
 from ...devices.runtime.memory import writer
 from ...devices.runtime.overlap import address_space
 from ...devices.runtime.signals import Interrupts
@@ -27,6 +28,8 @@ from .coefficients import Bucket, Conditions
 from .count import StepCount
 from .norm import GlobalNorm
 from .parameters import SCALES, ParameterEntry, as_reals
+from .row_sums import RowSums
+from .row_update import RowUpdate
 
 _UNMEASURED = StepResult()
 
@@ -52,15 +55,21 @@ def _placements(gradients: Sequence[View | None]) -> list[Any]:
     return [gradient and (gradient.device.info, gradient.layout) for gradient in gradients]
 
 
+def _row_dtypes(summed: Mapping[int, RowSums]) -> dict[int, DType]:
+    return {at: sums.layout.dtype for at, (_, _, sums) in summed.items()}
+
+
 class Plan:
     def __init__(
         self,
         rule: type[Rule],
         parameters: Sequence[ParameterEntry],
         gradients: Sequence[View | None],
+        summed: Mapping[int, RowSums],
         conditions: Conditions,
         join_squares: Callable[[View], None] | None = None,
     ) -> None:
+        """The row gradients are in `summed`, by position, and are None in `gradients`."""
         #: The `layouts` of a snapshot of the gradients that this plan fits.
         self.layouts: Any = None
         self._gradients = _placements(gradients)
@@ -71,16 +80,21 @@ class Plan:
         for at, gradient in active.items():
             parameters[at].check_gradient(gradient)
         active = {at: as_reals(gradient) for at, gradient in active.items()}
-        self.active = [parameters[at] for at in active]
+        self._row_dtypes = _row_dtypes(summed)
+        dtypes = {at: gradient.layout.dtype for at, gradient in active.items()} | self._row_dtypes
+        self.active = [parameters[at] for at in dtypes]
         self._buckets: list[Bucket] = []
-        self._norm = GlobalNorm(parameters, active, join_squares) if self._needs_norm and active else None
+        has_norm = self._needs_norm and dtypes
+        self._norm = GlobalNorm(parameters, active, self._row_dtypes, join_squares) if has_norm else None
         self._rows: dict[Device, _Rows] = {}
         self._launches = [] if self._norm is None else list(self._norm.launches)
         self._norm_launches = len(self._launches)
-        kernels = self._sort_by_kernel(active, conditions)
+        kernels = self._sort_by_kernel(dtypes, conditions)
         for device, rows in self._rows.items():
             rows.buffer = device.allocate(rows.nbytes)
         self._writes = [(writer(device, rows.buffer, rows.nbytes), rows.packers) for device, rows in self._rows.items()]
+        #: The update of each parameter that has a row gradient, by position.
+        self.tables: dict[int, RowUpdate] = {}
         for (device, spec), members in kernels.items():
             self._add_launches(device, spec, members, active)
 
@@ -99,12 +113,12 @@ class Plan:
         self.kept: WeakKeyDictionary[Snapshot, list[Command]] = WeakKeyDictionary()
 
     def _sort_by_kernel(
-        self, active: Mapping[int, View], conditions: Conditions
+        self, gradient_dtypes: Mapping[int, DType], conditions: Conditions
     ) -> dict[tuple[Device, Update], list[tuple[int, int]]]:
         """The position of each parameter and the offset of its coefficients, for each kernel."""
         kernels: dict[tuple[Device, Update], list[tuple[int, int]]] = {}
         numbers: dict[tuple[int, int], int] = {}
-        for at, gradient in active.items():
+        for at, gradient_dtype in gradient_dtypes.items():
             parameter = self._parameters[at]
             group, device, dtype = parameter.group, parameter.view.device, parameter.view.layout.dtype
             number = numbers.setdefault((id(group), parameter.steps), len(numbers))
@@ -115,7 +129,7 @@ class Plan:
                 self._rule,
                 bucket.signature,
                 dtype,
-                gradient.layout.dtype,
+                gradient_dtype,
                 parameter.state_dtype(options),
                 parameter.master_name(options),
                 parameter.is_stochastic(options),
@@ -130,23 +144,31 @@ class Plan:
     ) -> None:
         names = state_names(spec.rule, spec.signature)
         verdict = [] if self._norm is None else [self._norm.verdicts[device.info].buffer]
-        operands, buffers = [], []
+        positions, operands, buffers = [], [], []
         for at, offset in members:
             parameter = self._parameters[at]
             state = {
                 name: parameter.state[name] for name in parameter.state_layouts(names, options_of(parameter.group))
             }
+            shared = [self._rows[device].buffer.at(offset), *verdict]
+            if at in self._row_dtypes:
+                self.tables[at] = RowUpdate(parameter, spec, state, shared)
+                continue
             streams = [parameter.view, active[at], *(view for name, view in state.items() if not name.endswith(SCALES))]
             settings = name_key(parameter.name), parameter.first_block
             operands.append(Operands([view.layout for view in streams], settings))
-            row = self._rows[device].buffer.at(offset)
-            buffers.append([parameter.view.buffer, NO_BUFFER, row, *verdict, *(view.buffer for view in state.values())])
-        positions = [at for at, _ in members]
-        self._launches += [GradientLaunch(device, p, positions, buffers, 1) for p in update_map(spec).plan(operands)]
+            buffers.append([parameter.view.buffer, NO_BUFFER, *shared, *(view.buffer for view in state.values())])
+            positions.append(at)
+        parts = update_map(spec).plan(operands) if operands else []
+        self._launches += [GradientLaunch(device, part, positions, buffers, 1) for part in parts]
 
     def fits(self, gradients: Sequence[View | None]) -> bool:
         """The guard's layouts also differ between two libraries' arrays, which one plan can serve."""
         return _placements(gradients) == self._gradients
+
+    def fits_tables(self, summed: Mapping[int, RowSums]) -> bool:
+        """How many rows a gradient has is no part of a plan."""
+        return _row_dtypes(summed) == self._row_dtypes
 
     def rows(self, conditions: Conditions) -> list[list[float]] | None:
         """Each bucket's coefficients for the next step, or None if it calls for other kernels."""
@@ -183,6 +205,14 @@ class Plan:
         if keep_for is not None:
             self.kept[keep_for] = commands
         return commands
+
+    def with_tables(self, commands: list[Command], summed: Mapping[int, RowSums]) -> list[Command]:
+        """The commands for the dense gradients, followed by those for these row gradients. It changes no parameter."""
+        if self._norm is not None:
+            for at, (_, _, sums) in summed.items():
+                unheard(self._norm.measure_rows, at, sums)
+        updates = [command for at, table in self.tables.items() for command in table.bind(summed[at])]
+        return self._joined(commands + updates)
 
     def _joined(self, commands: list[Command]) -> list[Command]:
         """The CPU's updates become one native call, which no signal handler can interrupt, so none has to wait."""

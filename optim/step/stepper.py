@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -23,6 +23,7 @@ from .coefficients import Conditions, coefficients
 from .count import STOPPED, StepCount
 from .parameters import ParameterEntry, allocate_state, as_reals, check_distinct, gradient_view
 from .plan import Plan
+from .row_sums import RowSums, has_rows, split_rows
 
 
 def _is_tensor(array: object) -> bool:
@@ -131,7 +132,10 @@ class Stepper:
         if samples == 0:
             raise ValueError("samples: got 0, expected at least 1 where no other rank has any")
         self._check_parameters()
-        return self._apply(gradients, conditions)
+        # Looking at every gradient's type would slow a dense step, so rows are looked for only where they are likely.
+        if self._plan is None or self._plan.tables:
+            return self._apply(*split_rows(self.parameters, gradients), conditions)
+        return self._apply(gradients, {}, conditions)
 
     def _make_guards(self) -> None:
         # A NumPy array can turn read-only, and a tensor can get other memory, without the optimizer being told.
@@ -153,17 +157,24 @@ class Stepper:
                 self._follow_parameters()
             self._foreign_seen = seen
 
-    def _apply(self, gradients: list[Any], conditions: Conditions) -> StepResult:
+    def _apply(self, gradients: list[Any], summed: Mapping[int, RowSums], conditions: Conditions) -> StepResult:
         seen, plan = self._gradient_guard.check(gradients), self._plan
+        if plan and (summed or plan.tables) and not plan.fits_tables(summed):
+            plan = None
         rows = plan.rows(conditions) if plan and (seen.layouts == plan.layouts or seen in plan.kept) else None
         if plan is None or rows is None or (commands := plan.commands(seen)) is None:
+            if has_rows(gradients):
+                # No plan fits a RowGradient that has not been split off, so one that comes unexpected ends up here.
+                return self._apply(*split_rows(self.parameters, gradients), conditions)
             views = list(map(gradient_view, self.parameters, gradients))
             if plan and rows is None and plan.fits(views):
                 rows = plan.rows(conditions)
             if plan is None or rows is None:
-                plan, rows = self._new_plan(views, conditions)
+                plan, rows = self._new_plan(views, summed, conditions)
             plan.layouts = seen.layouts
             commands = plan.bind(views, seen if self._gradient_guard.remember(gradients, seen) else None)
+        if summed:
+            commands = plan.with_tables(commands, summed)
         if self._tensors:
             mark_written(self._tensors)
         if listening.tapes:
@@ -177,14 +188,16 @@ class Stepper:
         finally:
             self._borrow_threads(False)
 
-    def _new_plan(self, gradients: list[View | None], conditions: Conditions) -> tuple[Plan, list[list[float]]]:
+    def _new_plan(
+        self, gradients: list[View | None], summed: Mapping[int, RowSums], conditions: Conditions
+    ) -> tuple[Plan, list[list[float]]]:
         """The plan, and the coefficients of its first step."""
         self.settle(conditions)
-        plan = Plan(self.rule, self.parameters, gradients, conditions, self._join_squares)
+        plan = Plan(self.rule, self.parameters, gradients, summed, conditions, self._join_squares)
         if (rows := plan.rows(conditions)) is None:
             raise ValueError(f"{self.rule.__name__}.coefficients gave two answers for the same options and step")
-        for parameter, gradient in zip(self.parameters, gradients):
-            parameter.follow(STOPPED if gradient is None else self._count)
+        for at, (parameter, gradient) in enumerate(zip(self.parameters, gradients)):
+            parameter.follow(STOPPED if gradient is None and at not in summed else self._count)
         self._tensors = [parameter.array for parameter in plan.active if _is_tensor(parameter.array)]
         devices = {parameter.view.device for parameter in plan.active}
         switches = map(pytorch_threads, devices) if self._tensors or self._is_for_pytorch else ()
