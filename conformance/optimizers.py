@@ -1,4 +1,4 @@
-"""The optimizers: a few steps over several tensors, with a changing rate, a missing gradient and a resume."""
+"""The optimizers: a few steps over several tensors, with a changing rate, a missing gradient and a resume; and rows."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..kernels.dtypes import Array, dtype_named
+from ..matrix.rows import RowGradient
 from ..optim import Optimizer
 from .adam import BOUND
 from .case import Case
@@ -165,6 +166,28 @@ def _extreme_norms(trial: Trial, dtype: str, size: float) -> None:
     trial.close("the clipped step", p, expected, p.dtype.name, SUM)
 
 
+def _rows(trial: Trial, dtype: str, *, is_clipped: bool, is_strided: bool) -> None:
+    """Adam on rows that repeat, some counted from the end. The last step has more than a GPU adds without sorting."""
+    rule, start, real = RULES["Adam"], ordinary(trial, dtype, (401, 19)), computed_in(dtype)
+    table = trial.put(start.T, writable=True).T if is_strided else trial.put(start, 1, writable=True)
+    options = {**rule.options, "lr": 0.02, "weight_decay": 0.05}
+    optimizer = rule.optimizer([table], max_grad_norm=1.0 if is_clipped else None, **options)
+    references, is_named = [Reference(rule.formula, row) for row in start], np.zeros(len(start), bool)
+    for step, count in enumerate((29, 0, 301)):
+        rows, values = trial.rng.integers(-len(start), len(start), count), ordinary(trial, dtype, (count, 19))
+        result = optimizer.step([RowGradient(trial.put(rows), trial.put(values, 1))])
+        sums = np.zeros(start.shape, real)
+        np.add.at(sums, rows, values.astype(real))
+        norm = np.sqrt(np.square(widened(sums)).sum())
+        if is_clipped:
+            trial.close(f"grad_norm of {count} rows", np.array(result.grad_norm, real), norm, real, SUM)
+        for row in np.unique(rows % len(start)):
+            references[row].steps, is_named[row] = step, True
+            references[row].step(widened(sums[row]) / (max(norm + 1e-6, 1) if is_clipped else 1), options)
+    trial.close("the table", table, np.stack([row.p for row in references]), dtype, BOUND, scale=2)
+    trial.equal("the rows that no step named", table.numpy()[~is_named], start[~is_named])
+
+
 def cases() -> Iterator[Case]:
     for setup in dict.fromkeys([*QUICK, *pairwise()]):
         feature = "narrow-state" if _has_narrow_state(setup) else "optimizers"
@@ -173,3 +196,7 @@ def cases() -> Iterator[Case]:
     for dtype, size in (("float64", 2.0**600), ("float32", 2.0**64), ("float16", 128.0), ("bfloat16", 2.0**64)):
         check = partial(_extreme_norms, dtype=dtype, size=size)
         yield Case("optimizers", f"{dtype}-huge-norm", check, quick=False, float64=dtype == "float64")
+    yield Case("optimizers", "float32-rows", partial(_rows, dtype="float32", is_clipped=False, is_strided=False))
+    for dtype, is_strided in (("float64", False), ("float32", True), ("float16", False), ("bfloat16", True)):
+        check = partial(_rows, dtype=dtype, is_clipped=True, is_strided=is_strided)
+        yield Case("optimizers", f"{dtype}-clipped-rows", check, quick=False, float64=dtype == "float64")

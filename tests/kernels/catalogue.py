@@ -75,6 +75,17 @@ def strided_adam(device):
     return [base.numpy()]
 
 
+def row_gradients(device):
+    """A dense table and a transposed 16-bit one, with clipping."""
+    tables = [Matrix(values((70, 75), dtype), device=device) for dtype in ("float32", "bfloat16")]
+    optimizer = Adam([tables[0], tables[1].T], lr=0.1, max_grad_norm=1.0, rounding="stochastic")
+    for count in (5, 200):
+        rows = np.arange(count) ** 2 % 140 - 70
+        gradients = [Matrix(values((count, columns), "float32", count), device=device) for columns in (75, 70)]
+        optimizer.step([tercet.RowGradient(rows, gradient) for gradient in gradients])
+    return [table.numpy() for table in tables]
+
+
 def computes(function, *shapes, dtype="float32"):
     """Runs a function of random matrices."""
 
@@ -191,6 +202,7 @@ WORKLOADS = {
     "guarded-sgd": Workload(guarded_sgd, barriers=True),
     "guarded-sgd-float64": Workload(partial(guarded_sgd, dtypes=("float32", "float64")), float64=True, barriers=True),
     "adam-strided": Workload(strided_adam),
+    "row-gradients": Workload(row_gradients, barriers=True),
     "copy-strided": Workload(computes(lambda x: x.T.copy(), (70, 75))),
     "fills": Workload(fills),
     "casts": Workload(lambda device: casts(device, "float32", "float16", "bfloat16", "int32", "int8", "bool")),

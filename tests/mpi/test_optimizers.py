@@ -11,6 +11,7 @@ CORE = [
     "steps.float32_follows_the_formula",
     "steps.clipping_and_skipping_together",
     "steps.small_messages",
+    "rows.rows_are_unscaled_and_clipped",
     "saving.a_checkpoint_is_one_process_file",
 ]
 #: Where the cuts between ranks matter most.
@@ -22,12 +23,12 @@ def test_one_rank(tmp_path):
 
 
 def test_two_ranks(tmp_path):
-    run_cases(2, tmp_path, "steps")
+    run_cases(2, tmp_path, "steps", "rows")
 
 
 @pytest.mark.slow
 def test_three_ranks(tmp_path):
-    run_cases(3, tmp_path, "steps", "saving", "refusals")
+    run_cases(3, tmp_path, "steps", "rows", "saving", "refusals")
 
 
 @pytest.mark.slow

@@ -20,7 +20,8 @@ def build():
 
 def gradients(steps, is_finite=True):
     values = np.sin(np.arange(300) + steps) + (0 if is_finite else np.inf)
-    return [tercet.Matrix(values.astype(dtype), device=device) for device, dtype in places]
+    found = [tercet.Matrix(values.astype(dtype), device=device) for device, dtype in places]
+    return [tercet.RowGradient((np.arange(300) + steps) ** 2 % 300, x) for x in found[:tables]] + found[tables:]
 
 def bits(params, optimizer):
     state = optimizer.state_dict()["state"].values()
@@ -78,8 +79,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_ctrl_c_and_sigterm(case):
+@pytest.mark.parametrize(("case", "tables"), [*((case, 0) for case in CASES), ("one launch", 1), ("three devices", 2)])
+def test_ctrl_c_and_sigterm(case, tables):
+    """The first few parameters are `tables`, which get row gradients."""
     places, options = CASES[case]
     places = [(str(open_backend(name)), dtype) for name, dtype in places]
-    run_python(f"places, options, trials = {places, options, 2000 if IS_FULL else 120}", SCRIPT)
+    run_python(f"places, options, tables, trials = {places, options, tables, 2000 if IS_FULL else 120}", SCRIPT)
