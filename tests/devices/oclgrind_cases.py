@@ -82,6 +82,16 @@ def guarded_step(device):
 
 
 @case
+def row_gradients(device):
+    """Rows that repeat, in a dense table and a transposed one."""
+    tables = [Matrix(np.ones(shape, "float32"), device=device) for shape in ((21, 5), (5, 21))]
+    values = Matrix(np.arange(200, dtype="float32").reshape(40, 5), device=device)
+    gradient = tercet.RowGradient(np.arange(40) ** 2 % 42 - 21, values)
+    Adam([tables[0], tables[1].T], max_grad_norm=1.0).step([gradient] * 2)
+    return [table.numpy() for table in tables]
+
+
+@case
 def reductions(device):
     """Along and across rows, with more rows than a group has teams; and one row in two passes."""
     x, long = Matrix(normal(0, (11, 133)), device=device), Matrix(normal(1, REDUCE_CHUNK + 5), device=device)
