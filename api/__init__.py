@@ -27,6 +27,7 @@ from .matrix.functions import (
 from .matrix.matrix import Matrix, Parameter, asmatrix, matmul
 from .matrix.rows import RowGradient
 from .matrix.user_kernel import kernel
+from .train.checksum import checksum
 from .train.session import TrainingSession
 from .transforms.gradients.calls import grad, hessian, jacobian, stop_gradient, value_and_grad, vjp
 from .transforms.gradients.custom import custom_gradient
@@ -44,6 +45,7 @@ __all__ = [
     "add",
     "asmatrix",
     "average",
+    "checksum",
     "clip",
     "concatenate",
     "custom_gradient",

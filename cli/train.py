@@ -21,9 +21,9 @@ import numpy as np
 from ..formats.calls import read_weights
 from ..optim.distributed.ranks import ranks_of
 from ..train import ProgressBar, recipes
+from ..train.checksum import checksum
 from ..train.mpi.communicator import Communicator
 from ..train.recipes.batches import Batches, Examples
-from ..train.recipes.checksum import checksum
 from ..train.recipes.epochs import Score, evaluate, finish_epoch
 from ..train.session import TrainingSession
 from ..train.state import State

@@ -12,8 +12,8 @@ from ..devices.protocol import Device
 from ..devices.registry import get_device
 from ..nn import NLLLoss
 from ..train import recipes
+from ..train.checksum import checksum
 from ..train.recipes.batches import Batches, Examples, shuffled
-from ..train.recipes.checksum import checksum
 from ..train.recipes.epochs import Score, evaluate, finish_epoch
 from ..train.session import TrainingSession
 from .case import Case

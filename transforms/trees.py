@@ -9,9 +9,13 @@ from typing import Any
 MAX_DEPTH = 100
 
 
-def _items(tree: Any, depth: int) -> list[tuple[Any, Any]] | None:
+def check_depth(depth: int) -> None:
     if depth > MAX_DEPTH:
         raise ValueError(f"got lists, tuples and dicts nested more than {MAX_DEPTH} deep, or one that holds itself")
+
+
+def _items(tree: Any, depth: int) -> list[tuple[Any, Any]] | None:
+    check_depth(depth)
     return (
         list(tree.items()) if isinstance(tree, dict) else [*enumerate(tree)] if isinstance(tree, list | tuple) else None
     )

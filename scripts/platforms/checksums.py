@@ -16,7 +16,7 @@ import numpy as np
 import tercet
 from tercet import cli
 from tercet.conformance import runs
-from tercet.train.recipes.checksum import checksum
+from tercet.train.checksum import checksum
 from tercet.train.step import TrainingStep
 
 

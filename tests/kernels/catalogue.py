@@ -182,6 +182,12 @@ def sorts(device):
     return [result.numpy() for result in (row, tnp.argsort(x[:, :50]), tnp.searchsorted(row, x))]
 
 
+def slopes(function):
+    """The kernels that gradients make from a user's one, to the second order."""
+    first = tercet.grad(lambda x, y: function(x, y).sum(), (0, 1))
+    return lambda x, y: tercet.grad(lambda x: tnp.add(*first(x, y)).sum())(x)
+
+
 TRIGONOMETRY = each_function("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2")
 HYPERBOLIC = each_function("sinh", "cosh", "arcsinh", "arccosh", "arctanh", "hypot")
 LOGARITHMS = each_function("exp2", "expm1", "log1p", "log2", "log10", "logaddexp")
@@ -222,6 +228,10 @@ WORKLOADS = {
     "logarithms": Workload(computes(LOGARITHMS, SIZE, SIZE)),
     "special-functions": Workload(computes(SPECIAL, SIZE, SIZE)),
     "rounding": Workload(computes(ROUNDING, SIZE, SIZE)),
+    "derivatives": Workload(computes(slopes(elementary), SIZE, SIZE), barriers=True),
+    "derivatives-of-reductions": Workload(
+        computes(tercet.grad(lambda x: (tercet.softmax(x) * x.max(0)).norm()), (21, 300)), barriers=True
+    ),
     "scatters": Workload(scatters),
     "sorts": Workload(sorts, barriers=True),
     "running-totals": Workload(computes(lambda x: x.cumsum(0) + x.T.cumsum().reshape(x.shape), (1100, 3))),
