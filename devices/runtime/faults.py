@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -9,26 +10,27 @@ import numpy as np
 from ...kernels.dtypes import INT64
 from ...kernels.layout import Layout
 from ..protocol import Buffer, Device, DeviceInfo
+from . import recording
 from .view import View
 
 #: Whether there is a fault; the index; and the range that it should have been in.
 _RECORD = Layout.dense(INT64, (4,))
-#: Only devices on which a recording has used an index have one, so no other read pays for the check.
 _records: WeakKeyDictionary[DeviceInfo, Buffer] = WeakKeyDictionary()
-is_watching = False
+#: The records that a replay may have written to since they were last read, so that no other read pays for the check.
+unread: dict[DeviceInfo, Buffer] = {}
 
 
 def record_on(device: Device) -> View:
-    global is_watching
+    """For the recording that is under way."""
     if device.info not in _records:
-        buffer = device.allocate(_RECORD.nbytes)
-        device.write(buffer, bytes(_RECORD.nbytes))
-        _records[device.info], is_watching = buffer, True
-    return View(device, _records[device.info], _RECORD)
+        _records[device.info] = device.allocate(_RECORD.nbytes)
+        device.write(_records[device.info], bytes(_RECORD.nbytes))
+    recording.after_replay(partial(unread.__setitem__, device.info, buffer := _records[device.info]))
+    return View(device, buffer, _RECORD)
 
 
 def raise_any(device: Device) -> None:
-    if (buffer := _records.get(device.info)) is not None:
+    if (buffer := unread.pop(device.info, None)) is not None:
         words = np.empty(_RECORD.shape, INT64)
         device.read(buffer, words.view(np.uint8))
         has_fault, index, low, end = words.tolist()

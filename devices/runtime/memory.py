@@ -64,7 +64,7 @@ def dense_copy(source: View, dtype: np.dtype[Any] | None = None) -> View:
 
 def _before_reading(view: View, action: str) -> None:
     recording.forbid(action)
-    if faults.is_watching:
+    if faults.unread:
         faults.raise_any(view.device)
 
 

@@ -19,6 +19,7 @@ class RecordingError(RuntimeError):
 class _Current(threading.local):
     device: Device | None = None
     commands: list[Command] | None = None
+    after_replay: Callable[[], object] | None = None
 
 
 #: Only `launch` looks at it. Other code says what a replay could not repeat, through the functions below.
@@ -48,6 +49,16 @@ def outside_replay(check: Callable[[], object], in_replay: Callable[[], object] 
     (check if current.commands is None else in_replay)()
 
 
+def after_replay(call: Callable[[], object]) -> None:
+    """Have each replay of this recording end with a call on the host."""
+    current.after_replay = call
+
+
+def identity() -> object:
+    """What tells the recording that is under way from any other, or None."""
+    return current.commands
+
+
 @contextmanager
 def paused(is_wanted: bool = True) -> Iterator[None]:
     """Around work on host values that gives a constant."""
@@ -64,7 +75,17 @@ def record(device: Device, work: Callable[[], Result]) -> tuple[Command, Result]
     commands: list[Command] = []
     current.device, current.commands = device, commands
     try:
-        result = work()
+        result, after = work(), current.after_replay
     finally:
-        current.device = current.commands = None
-    return device.batch(commands), result
+        current.device = current.commands = current.after_replay = None
+    batch = device.batch(commands)
+    if after is None:
+        return batch, result
+
+    def replay() -> None:
+        try:
+            batch()
+        finally:
+            after()
+
+    return replay, result

@@ -32,7 +32,7 @@ class Snapshots:
     def of_exposed(self, view: View) -> View:
         """Another library may write to this memory unseen. A loop that keeps it unchanged still needs one copy only."""
         # No Python runs in a replay, so nothing can change it there.
-        if recording.current.commands is not None:
+        if recording.identity() is not None:
             return view
         earlier = self._copies.get(key := (view.storage, view.buffer.address, view.layout))
         if earlier is not None and not (view.device.info.memory == "host" and _are_equal(earlier, view)):

@@ -63,7 +63,7 @@ class Tape:
         self._arguments: dict[Storage | None, list[View]] = {}
         self._kept: dict[Storage, list[tuple[list[View | None], int]]] = {}
         self._snapshots = Snapshots()
-        self._recording = recording.current.commands
+        self._recording = recording.identity()
         self._self = weakref.ref(self)
         listening.tapes.add(id(self))
 
@@ -171,7 +171,7 @@ class Tape:
             self.fail(ANY, "the weights or the values of the forward pass have changed since; run it again first")
         elif entries:
             # Somebody else's recording would put the copy off until its replays.
-            with recording.paused(self._recording is not recording.current.commands):
+            with recording.paused(self._recording is not recording.identity()):
                 copies = Snapshots()
                 for kept, at in entries:
                     kept[at] = copies.of(kept[at])  # type: ignore[arg-type]
