@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from ..devices.protocol import Device
@@ -14,6 +16,20 @@ MAX_DEPTH, MAX_LAYERS = 32, 10_000
 _SAME, _TIED = "same", "tied"
 
 
+def _check_built_in(item: object) -> None:
+    if not is_built_in(item):
+        raise TypeError(
+            f"got a {type(item).__name__}, expected built-in layers and losses: an archive holds data, not code"
+        )
+
+
+def _as_data(option: Any) -> Any:
+    """An array may have been assigned as a loss's weights."""
+    if isinstance(option, tuple | list):
+        return list(map(_as_data, option))
+    return option.tolist() if hasattr(option, "tolist") else option
+
+
 def describe(item: Layer | Loss) -> dict[str, Any]:
     """A layer that stands twice, and a weight that is tied, name the place where they stand first."""
     layers: dict[int, str] = {}
@@ -21,15 +37,16 @@ def describe(item: Layer | Loss) -> dict[str, Any]:
 
     def described(item: Any, path: str) -> dict[str, Any]:
         kind = type(item).__name__
-        if not is_built_in(item):
-            raise TypeError(f"got a {kind}, expected built-in layers and losses: an archive holds data, not code")
+        _check_built_in(item)
         if layers.setdefault(id(item), path) != path:
             return {"type": _SAME, "as": layers[id(item)].removesuffix(".")}
         if isinstance(item, Sequential):
             return {"type": kind, "layers": [[name, described(x, f"{path}{name}.")] for name, x in item._children()]}
+        for inner in item.layers().values() if isinstance(item, Layer) else ():
+            _check_built_in(inner)
         own = item.state_dict().items() if isinstance(item, Layer) else ()
         tied = {name: arrays[id(x)] for name, x in own if arrays.setdefault(id(x), path + name) != path + name}
-        options = {k: list(v) if isinstance(v, tuple) else v for k, v in options_of(item).items()}
+        options = {name: _as_data(value) for name, value in options_of(item).items()}
         return {"type": kind} | options | ({_TIED: tied} if tied else {})
 
     return described(item, "")
@@ -43,11 +60,26 @@ def _split(data: Any, base: type, place: str) -> tuple[Any, dict[str, Any]]:
     return kinds[name], {key: value for key, value in data.items() if key != "type"}
 
 
-def _make(kind: Any, options: Mapping[str, Any], place: str) -> Any:
+@contextmanager
+def _blaming(kind: type, place: str) -> Iterator[None]:
     try:
-        return kind(**options)
+        yield
     except (TypeError, ValueError) as error:
         raise ValueError(f"{place} ({kind.__name__}): {error}") from None
+
+
+def _make(kind: Any, options: Mapping[str, Any], place: str) -> Any:
+    with _blaming(kind, place):
+        return kind(**options)
+
+
+def _weights_of(kind: Any, options: Mapping[str, Any], place: str) -> Iterator[tuple[str, Any, list[Any]]]:
+    """The name, dtype and shape of each. They come one by one, since the data may ask for any number of them."""
+    with _blaming(kind, place):
+        bound = inspect.signature(kind).bind(**options)
+        bound.apply_defaults()
+        for name, shape in kind._weight_shapes(bound.arguments):
+            yield name, bound.arguments["dtype"], shape
 
 
 def _earlier(known: Mapping[str, Any], name: Any, place: str) -> Any:
@@ -98,10 +130,12 @@ def build_layer(data: Any, device: Device, check_weight: Callable[[str, Any, lis
         kind, options = _split(data, Layer, place)
         if kind is not Sequential:
             tied = options.pop(_TIED, {})
-            if (shape := kind._weight_shape(options)) is not None:
-                check_weight(f"{path}weight", options.get("dtype", "float32"), list(shape))
+            for name, dtype, shape in _weights_of(kind, options, place):
+                check_weight(path + name, dtype, shape)
                 options["device"] = device
             _tie(layer := _make(kind, options, place), tied, arrays, place)
+            # The layers inside it count too, or its repeats could multiply them without limit.
+            count += len(layer.layers()) - 1
             arrays.update({path + name: array for name, array in layer.state_dict().items()})
             return layer
         pairs = options.get("layers")

@@ -73,9 +73,9 @@ class Layer(HasForward, HasTraits, HasParameters):
         return self._TRAITS if is_built_in(self) else self._TRAITS._replace(output_shape=None)
 
     @staticmethod
-    def _weight_shape(options: Mapping[str, Any]) -> list[Any] | None:
-        """The shape of the weight that the constructor would allocate for these unchecked arguments, if any."""
-        return None
+    def _weight_shapes(options: Mapping[str, Any]) -> Iterable[tuple[str, list[Any]]]:
+        """The name and shape of each weight that the constructor would allocate for all these unchecked arguments."""
+        return ()
 
     def _initialize(self, key: int) -> None:
         """Draw this layer's own parameters."""

@@ -13,6 +13,9 @@ from ..transforms.gradients.passes import Pass
 from . import functional
 from .description import built_in, options_of
 from .functional.arrays import as_arguments
+from .functional.classification import check_ignore_index, check_smoothing
+from .functional.losses import check_reduction
+from .loss_weights import DeviceCopy, as_numbers
 from .own_backward import as_one_step
 from .passes import HasForward
 
@@ -59,44 +62,113 @@ class Loss(HasForward):
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in options_of(self).items())})"
 
 
+class _WithOptions(Loss):
+    """The first release had none of these options, so their defaults stand in the classes too, as `built_in` asks."""
+
+    #: "mean", "sum", or "none" for the loss of each element.
+    reduction = "mean"
+    #: What the constructor has set. A subclass that skips it may use the same names for options of its own.
+    _option_names: tuple[str, ...] = ()
+
+    def __init__(self, *, reduction: str = "mean") -> None:
+        self.reduction = check_reduction(reduction)
+        self._option_names = ("reduction",)
+
+    def _options(self, prediction: Matrix) -> dict[str, Any]:
+        """As the loss's function takes them, with any weights beside the prediction."""
+        options = {name: getattr(self, name) for name in self._option_names}
+        for name in ("weight", "pos_weight"):
+            if options.get(name) is not None:
+                options[name] = vars(self).setdefault(f"_copy_of_{name}", DeviceCopy()).of(options[name], prediction)
+        return options
+
+
+class _Weighted(_WithOptions):
+    #: None, or numbers in tuples.
+    weight: Any = None
+
+    def __init__(self, weight: Any = None, *, reduction: str = "mean") -> None:
+        super().__init__(reduction=reduction)
+        self.weight = as_numbers(weight, "weight")
+        self._option_names += ("weight",)
+
+
 @built_in
-class NLLLoss(Loss):
-    """The negative log-likelihood of (N, classes) log-probabilities, for (N,) integer labels."""
+class NLLLoss(_Weighted):
+    """The negative log-likelihood of (N, classes, ...) log-probabilities, for (N, ...) integer labels."""
+
+    ignore_index = -100
+
+    def __init__(self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean") -> None:
+        super().__init__(as_numbers(weight, "weight", is_vector=True), reduction=reduction)
+        self.ignore_index = check_ignore_index(ignore_index)
+        self._option_names += ("ignore_index",)
 
     def forward(self, prediction: Matrix, target: Matrix) -> Matrix:
-        return functional.nll_loss(prediction, target)
+        return functional.nll_loss(prediction, target, **self._options(prediction))
 
 
 @built_in
 class CrossEntropyLoss(NLLLoss):
-    """The negative log-likelihood of the softmax of (N, classes) scores, for (N,) integer labels."""
+    """The negative log-likelihood of the softmax of (N, classes, ...) scores, for labels or probabilities."""
+
+    label_smoothing = 0.0
+
+    def __init__(
+        self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0
+    ) -> None:
+        super().__init__(weight, ignore_index=ignore_index, reduction=reduction)
+        self.label_smoothing = check_smoothing(label_smoothing)
+        self._option_names += ("label_smoothing",)
 
     def forward(self, prediction: Matrix, target: Matrix) -> Matrix:
-        return functional.cross_entropy(prediction, target)
+        return functional.cross_entropy(prediction, target, **self._options(prediction))
 
 
 @built_in
-class MSELoss(Loss):
-    """The mean squared difference."""
+class MSELoss(_WithOptions):
+    """The squared difference."""
 
     def forward(self, prediction: Matrix, target: Matrix) -> Matrix:
-        return functional.mse_loss(prediction, target)
+        return functional.mse_loss(prediction, target, **self._options(prediction))
 
 
 @built_in
-class BCELoss(Loss):
-    """The binary cross-entropy of probabilities. Logarithms stop at -100, as in PyTorch; past [0, 1] it is NaN."""
+class L1Loss(_WithOptions):
+    """The absolute difference."""
 
     def forward(self, prediction: Matrix, target: Matrix) -> Matrix:
-        return functional.binary_cross_entropy(prediction, target)
+        return functional.l1_loss(prediction, target, **self._options(prediction))
 
 
 @built_in
-class HuberLoss(Loss):
+class HuberLoss(_WithOptions):
     """Half the squared difference up to `delta`, and linear beyond."""
 
-    def __init__(self, delta: float = 1.0) -> None:
+    def __init__(self, delta: float = 1.0, *, reduction: str = "mean") -> None:
+        super().__init__(reduction=reduction)
         self.delta = check_number(delta, "delta", above=True)
 
     def forward(self, prediction: Matrix, target: Matrix) -> Matrix:
-        return functional.huber_loss(prediction, target, delta=self.delta)
+        return functional.huber_loss(prediction, target, delta=self.delta, **self._options(prediction))
+
+
+@built_in
+class BCELoss(_Weighted):
+    """The binary cross-entropy of probabilities. Logarithms stop at -100, as in PyTorch; past [0, 1] it is NaN."""
+
+    def forward(self, prediction: Matrix, target: Matrix) -> Matrix:
+        return functional.binary_cross_entropy(prediction, target, **self._options(prediction))
+
+
+@built_in
+class BCEWithLogitsLoss(_Weighted):
+    """The binary cross-entropy of the sigmoid of scores, without overflow. `pos_weight` scales the positive side."""
+
+    def __init__(self, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None) -> None:
+        super().__init__(weight, reduction=reduction)
+        self.pos_weight = as_numbers(pos_weight, "pos_weight")
+        self._option_names += ("pos_weight",)
+
+    def forward(self, prediction: Matrix, target: Matrix) -> Matrix:
+        return functional.binary_cross_entropy_with_logits(prediction, target, **self._options(prediction))

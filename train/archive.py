@@ -106,7 +106,7 @@ def facts_of(contents: Contents) -> Facts | None:
 
 
 def _check_weight(unused: dict[str, Tensor], name: str, dtype: Any, shape: list[Any]) -> None:
-    """Each layer must have its weight in the file, so that a small file cannot ask for much memory."""
+    """Each layer must have its weights in the file, so that a small file cannot ask for much memory."""
     weight = unused.pop(name, None)
     if weight is None or (weight.dtype.name, list(weight.shape)) != (dtype, shape):
         held = "none" if weight is None else f"{weight.dtype} {list(weight.shape)}"

@@ -35,6 +35,9 @@ def input_shape(model: Layer) -> Shape | None:
 
 def sample_shape(model: Layer, loss: Loss, x: Shape, y: Shape) -> Shape:
     """The shape of one sample's input, from the shapes in an item that is either a sample or a batch."""
+    if len(x) == 3 and y == x[1:] and _shaping(model)[0].takes_images:
+        # One image, with a label for each pixel.
+        return x
     if not x or not y or x[0] != y[0]:
         if x[1:] and y and input_shape(model):
             return x[-1:]

@@ -66,6 +66,8 @@ class Traits(NamedTuple):
     has_running_statistics: bool = False
     #: The fewest samples that it can be trained on at once.
     least_samples: int = 1
+    #: Whether it is a transposed convolution, whose weight has the inputs on its first axis.
+    is_transposed: bool = False
 
 
 class HasTraits:
@@ -90,8 +92,9 @@ def is_optional(name: str) -> bool:
 def traits_of(layer: object) -> Traits:
     """Windows and statistics are known by PyTorch's names for their attributes, so that users' layers count too."""
     declared = layer._declared_traits() if isinstance(layer, HasTraits) else Traits()
-    is_channels_last = getattr(layer, "layout", None) == "NHWC" if hasattr(layer, "kernel_size") else None
-    return declared._replace(is_channels_last=is_channels_last, has_running_statistics=hasattr(layer, "running_mean"))
+    if hasattr(layer, "kernel_size"):
+        declared = declared._replace(is_channels_last=getattr(layer, "layout", None) == "NHWC")
+    return declared._replace(has_running_statistics=hasattr(layer, "running_mean"))
 
 
 class Network(Protocol):

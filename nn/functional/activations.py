@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from ...kernels.dtypes import arithmetic
 from ...matrix import functions
 from ...matrix.functions import exp, log, where
 from ...matrix.matrix import Matrix
+from ...matrix.namespace import ufuncs
 from ...matrix.user_kernel import FusedKernel, kernel
 from .arrays import as_input, empty_like, wide, with_rule
 
@@ -49,6 +51,34 @@ def leaky_relu(x: Any, negative_slope: float = 0.01) -> Matrix:
     return with_rule(
         lambda: _leak(x, x, slope, out=empty_like(x)), [x], lambda _, g, x: [_leak(g, x, slope, out=empty_like(x))], [x]
     )
+
+
+_silu = kernel(lambda x: x * ufuncs.sigmoid(x))
+
+
+def silu(x: Any) -> Matrix:
+    """x times its sigmoid."""
+    x = as_input(x, "x", None)
+    return _silu(x, out=empty_like(x))  # type: ignore[no-any-return]
+
+
+_GELUS = {
+    "none": kernel(lambda x: x * (0.5 + 0.5 * ufuncs.erf(x * math.sqrt(0.5)))),
+    # (1 + tanh(u)) / 2 is the sigmoid of 2 u, in which nothing cancels.
+    "tanh": kernel(lambda x: x * ufuncs.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))),
+}
+
+
+def check_approximation(approximate: Any) -> str:
+    if not isinstance(approximate, str) or approximate not in _GELUS:
+        raise ValueError(f"approximate: got {approximate!r}, expected 'none' or 'tanh'")
+    return approximate
+
+
+def gelu(x: Any, approximate: str = "none") -> Matrix:
+    """x times the standard normal distribution function of x, or that function's approximation by "tanh"."""
+    x = as_input(x, "x", None)
+    return _GELUS[check_approximation(approximate)](x, out=empty_like(x))  # type: ignore[no-any-return]
 
 
 def softmax(x: Any, axis: int = -1) -> Matrix:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,12 +18,16 @@ from ...kernels.dtypes import FLOATS, as_dtype
 from ...kernels.layout import Shape
 from ...kernels.math.random import step_key
 from ...matrix.matrix import Matrix, Parameter, wrap
+from ...matrix.ops import indexing, selection
 from ...matrix.ops.operands import near_enough
 from ...transforms import trees
 from ...transforms.gradients.formulas import empty_like as empty_like
 from ...transforms.gradients.formulas import wide as wide
 from ...transforms.gradients.steps import step
 from ...transforms.gradients.tape import Backward
+
+#: The name and the shape of each weight.
+WeightShapes: TypeAlias = Iterable[tuple[str, list[Any]]]
 
 _LAYOUTS = ("NCHW", "NHWC")
 
@@ -47,12 +51,34 @@ def input_of(layer: object, x: Any, like: Matrix | None = None) -> Matrix:
     return as_input(x, f"the input of {type(layer).__name__}", like)
 
 
-def as_operands(x: Any, weight: Any) -> tuple[Matrix, Matrix]:
+def as_operands(x: Any, weight: Any, names: tuple[str, str] = ("x", "weight")) -> tuple[Matrix, Matrix]:
     """Of one dtype and device, which the first Matrix among them sets."""
     if isinstance(weight, Matrix) or not isinstance(x, Matrix):
-        weight = as_input(weight, "weight", None)
-        return as_input(x, "x", weight), weight
-    return as_input(x, "x", None), as_input(weight, "weight", x)
+        weight = as_input(weight, names[1], None)
+        return as_input(x, names[0], weight), weight
+    return as_input(x, names[0], None), as_input(weight, names[1], x)
+
+
+def as_beside(array: Any, argument: str, other: Matrix, other_argument: str) -> Matrix:
+    """A Matrix of any dtype that shares the array's memory, on the device of another."""
+    view = view_of(near_enough(array, argument, other.device), argument, other.device)
+    as_dtype(view.layout.dtype, argument=argument)
+    check_same_device(view, argument, unwrap(other), other_argument)
+    return wrap(view)
+
+
+def check_broadcast(array: Matrix, argument: str, shape: Shape) -> None:
+    indexing.broadcast_to(unwrap(array), shape, argument)
+
+
+def counting(like: Matrix, count: int) -> Matrix:
+    """0, 1, 2, ..., made on the device of another array."""
+    return wrap(indexing.counting(like.device, count))
+
+
+def taken(x: Matrix, axis: int, indices: Matrix) -> Matrix:
+    """`take` for indices that are known to be in range, which saves the wait for their check."""
+    return wrap(selection.gather(selection.select(unwrap(x), (*[slice(None)] * axis, unwrap(indices)))))
 
 
 def as_arguments(tree: Any, argument: str, near: Callable[[], Device | None]) -> Any:
@@ -87,13 +113,17 @@ def add_gradient(parameter: Parameter) -> None:
     parameter.grad = Matrix.zeros(parameter.shape, parameter.dtype, parameter.device)
 
 
+def draw_uniform(parameter: Parameter, bound: float, key: int, number: int) -> None:
+    """`number` tells the parameters of one layer apart."""
+    options: dict[str, Any] = {"dtype": parameter.dtype, "device": parameter.device}
+    parameter[...] = Matrix.uniform(parameter.shape, -bound, bound, seed=step_key(key, number), **options)
+
+
 def draw_weights(weight: Parameter, bias: Parameter | None, key: int) -> None:
     """PyTorch's default: uniform within one over the square root of the fan-in."""
-    bound = 1 / math.sqrt(math.prod(weight.shape[1:]))
     for number, parameter in enumerate((weight, bias)):
         if parameter is not None:
-            options: dict[str, Any] = {"dtype": parameter.dtype, "device": parameter.device}
-            parameter[...] = Matrix.uniform(parameter.shape, -bound, bound, seed=step_key(key, number), **options)
+            draw_uniform(parameter, 1 / math.sqrt(math.prod(weight.shape[1:])), key, number)
 
 
 def check_layout(layout: object) -> str:

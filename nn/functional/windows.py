@@ -20,6 +20,16 @@ def as_pair(value: Any, argument: str, low: int) -> Pair:
     return check_count(items[0], argument, low, 2**31), check_count(items[1], argument, low, 2**31)
 
 
+def as_image(x: Matrix, layout: str, user: str, channels: int | None = None) -> Matrix:
+    """The input as an (N, H, W, C) view, after checking it."""
+    if x.ndim != 4 or channels not in (None, channels_last(x, layout).shape[-1]):
+        expected = ", ".join(str(channels or axis) if axis == "C" else axis for axis in layout)
+        raise ValueError(f"the input of {user}: got shape {x.shape}, expected ({expected})")
+    if 0 in x.shape[1:]:
+        raise ValueError(f"the input of {user}: got shape {x.shape}, expected at least one pixel and one channel")
+    return channels_last(x, layout)
+
+
 class Windows(NamedTuple):
     size: Pair
     stride: Pair
@@ -45,13 +55,9 @@ class Windows(NamedTuple):
 
     def image(self, x: Matrix, layout: str, user: str, channels: int | None = None) -> Matrix:
         """The input as an (N, H, W, C) view, after checking it."""
-        argument = f"the input of {user}"
-        if x.ndim != 4 or channels not in (None, channels_last(x, layout).shape[-1]):
-            expected = ", ".join(str(channels or axis) if axis == "C" else axis for axis in layout)
-            raise ValueError(f"{argument}: got shape {x.shape}, expected ({expected})")
-        image = channels_last(x, layout)
-        if min(self.counts(image)) < 1 or 0 in image.shape[1:]:
-            raise ValueError(f"{argument}: got shape {x.shape}, which is smaller than a window of {self.size}")
+        image = as_image(x, layout, user, channels)
+        if min(self.counts(image)) < 1:
+            raise ValueError(f"the input of {user}: got shape {x.shape}, which is smaller than a window of {self.size}")
         return image
 
     def frame(self, image: Matrix, value: float | None) -> tuple[Matrix, Matrix]:

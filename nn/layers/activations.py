@@ -9,6 +9,7 @@ from ...matrix.io.stored import Traits
 from ...matrix.matrix import Matrix
 from .. import functional
 from ..description import built_in
+from ..functional.activations import check_approximation
 from ..functional.arrays import input_of
 from ..layer import Layer
 from .pooling import MaxPool2d
@@ -55,6 +56,25 @@ class LeakyReLU(_KeepsShape):
 
     def forward(self, x: Matrix) -> Matrix:
         return functional.leaky_relu(input_of(self, x), self.negative_slope)
+
+
+@built_in
+class SiLU(_KeepsShape):
+    """x times its sigmoid."""
+
+    def forward(self, x: Matrix) -> Matrix:
+        return functional.silu(input_of(self, x))
+
+
+@built_in
+class GELU(_KeepsShape):
+    """x times the standard normal distribution function of x, or that function's approximation by "tanh"."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = check_approximation(approximate)
+
+    def forward(self, x: Matrix) -> Matrix:
+        return functional.gelu(input_of(self, x), self.approximate)
 
 
 class _AlongAxis(_KeepsShape):

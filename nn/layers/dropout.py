@@ -44,6 +44,10 @@ def _masking(dtype: DType) -> Map:
     return Map(trace)
 
 
+def check_probability(p: object, argument: str) -> float:
+    return check_number(p, argument, 0.0, 1.0, below=False)
+
+
 @built_in
 class Dropout(Layer):
     """In training, zeroes each element with probability `p` and scales the others by 1 / (1 - p)."""
@@ -51,7 +55,7 @@ class Dropout(Layer):
     _TRAITS = Traits(output_shape="same")
 
     def __init__(self, p: float = 0.5) -> None:
-        self.p = check_number(p, "p", 0.0, 1.0, below=False)
+        self.p = check_probability(p, "p")
         # The key and the count of training passes live on the device, so that a replayed step draws a new mask.
         self._counter = Matrix([fresh_key(), 0], INT64, "numpy")
         self._rows = 0, 1
@@ -66,25 +70,30 @@ class Dropout(Layer):
         elif self.training:
             self._counter[1:] += 1
 
-    def _masked(self, x: Matrix, factors: Matrix) -> Matrix:
+    def _masked(self, x: Matrix, factors: Matrix, p: float) -> Matrix:
         result = Matrix.empty(x.shape, x.dtype, x.device)
         first, count = self._rows
         # An input that is no whole number of values a sample still gets other masks on each rank.
         skipped = first * (x.size if x.size % count else x.size // count)
-        scalars = [skipped, round(self.p * _LEVELS), 1 / (1 - self.p) if self.p < 1 else 0.0]
+        scalars = [skipped, round(p * _LEVELS), 1 / (1 - p) if p < 1 else 0.0]
         launch(_masking(x.dtype), [unwrap(array) for array in (result, factors, x, self._counter)], scalars)
         return result
 
     def forward(self, x: Matrix) -> Matrix:
         x = input_of(self, x)
-        if not self.training:
-            return x
+        return self._dropped(x, self.p) if self.training else x
+
+    def _at(self, p: float, x: Matrix) -> Matrix:
+        """For a layer that holds this one, and has the probability among its own options."""
+        return self._dropped(x, p) if self.training and check_probability(p, "dropout") else x
+
+    def _dropped(self, x: Matrix, p: float) -> Matrix:
         if self._counter.device.info is not x.device.info:
             recording.forbid("the first pass of a Dropout on a device")
             self._counter = self._counter.to(x.device)
         self._counter[1:] += 1
         factors = Matrix.empty(x.shape, arithmetic(x.dtype), x.device)
-        return with_rule(lambda: self._masked(x, factors), [x], _through_mask, [factors])
+        return with_rule(lambda: self._masked(x, factors, p), [x], _through_mask, [factors])
 
 
 def _through_mask(_: object, g: Matrix, factors: Matrix) -> list[Matrix]:

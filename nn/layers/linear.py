@@ -12,7 +12,7 @@ from ...matrix.io.stored import Traits
 from ...matrix.matrix import Matrix
 from .. import functional
 from ..description import built_in
-from ..functional.arrays import draw_weights, input_of, new_parameter
+from ..functional.arrays import WeightShapes, draw_weights, input_of, new_parameter
 from ..layer import Layer, fresh_key
 
 
@@ -36,8 +36,8 @@ class Linear(Layer):
         self._initialize(fresh_key())
 
     @staticmethod
-    def _weight_shape(options: Mapping[str, Any]) -> list[Any]:
-        return [options.get("out_features"), options.get("in_features")]
+    def _weight_shapes(options: Mapping[str, Any]) -> WeightShapes:
+        yield "weight", [options["out_features"], options["in_features"]]
 
     def _declared_traits(self) -> Traits:
         return Traits(features=(self.in_features, self.out_features) if type(self) is Linear else None)

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from tercet import Matrix
+import tercet
+from tercet import Matrix, nn
+from tercet.transforms import trees
 from tests.arrays import assert_close, normal
 from tests.backends import need
 
@@ -64,3 +66,58 @@ def their_passes(module, x, gradient):
     y = module(x)
     y.backward(tensor(gradient))
     return y.detach().numpy(), x.grad.numpy()
+
+
+def randomized(ours, theirs, device, dtype):
+    """Give both the same random parameters, by way of PyTorch's state dict. Small ones keep gates from saturating."""
+    state = theirs.state_dict()
+    state = {name: tensor(normal(seed, tuple(state[name].shape), dtype)) / 4 for seed, name in enumerate(state, 10)}
+    theirs.load_state_dict(state)
+    ours.to(device, dtype).load_state_dict(state)
+    assert list(ours.state_dict()) == list(state)
+
+
+def compare_calls(ours, theirs, arguments, device="numpy", dtype="float32", *, tolerance=None, **options):
+    """Two layers or two functions, with NumPy arrays anywhere in the arguments, and arrays anywhere in the results.
+
+    The gradients are those of the parameters, and of each float array among the positional arguments.
+    """
+    torch, is_layer = need("torch"), isinstance(ours, nn.Layer)
+    if is_layer:
+        randomized(ours, theirs, device, dtype)
+
+    def placed(x):
+        return Matrix(x, dtype if x.dtype.kind == "f" else None, device) if isinstance(x, np.ndarray) else x
+
+    def as_theirs(x):
+        if not isinstance(x, Matrix):
+            return x
+        return tensor(x.numpy()).requires_grad_() if x.dtype.name == dtype else torch.from_numpy(x.numpy())
+
+    arguments, options = trees.mapped(placed, (arguments, options))
+    tensors, named = trees.mapped(as_theirs, (arguments, options))
+    floats = {at: x for at, x in enumerate(trees.leaves(arguments)) if isinstance(x, Matrix) and x.dtype.name == dtype}
+
+    def call(arrays):
+        leaves = dict(enumerate(trees.leaves(arguments))) | arrays
+        return ours(*trees.refilled(arguments, list(leaves.values())), **options)
+
+    if is_layer:
+        results, pull = call({}), lambda g: (dict(enumerate(trees.leaves(ours.backward(g)))),)
+    else:
+        results, pull = tercet.vjp(call, floats)
+    incoming, total = [], 0
+    for seed, (y, expected) in enumerate(
+        zip(trees.leaves(results), trees.leaves(theirs(*tensors, **named)), strict=True)
+    ):
+        assert (y is None) == (expected is None)
+        incoming.append(None if y is None else Matrix(normal(seed + 50, y.shape, dtype), device=device))
+        if y is not None:
+            assert_matches(y, expected, dtype, tolerance)
+            total = total + (expected * tensor(incoming[-1].numpy())).sum()
+    total.backward()
+    (found,) = pull(trees.refilled(results, incoming))
+    for at in floats:
+        assert_matches(found[at], trees.leaves(tensors)[at].grad, dtype, tolerance)
+    for name, parameter in theirs.named_parameters() if is_layer else ():
+        assert_matches(ours.parameters()[name].grad, parameter.grad, dtype, tolerance)

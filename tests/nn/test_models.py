@@ -301,7 +301,7 @@ def test_a_bad_description_of_a_loss_is_refused(data):
         (lambda: nn.Linear(2, 2, "cpu"), TypeError, "bias: got 'cpu'"),
         (lambda: nn.Conv2d(1, 1, (3, 3, 3)), ValueError, "kernel_size"),
         (lambda: nn.Conv2d(1, 1, 3, stride=0), ValueError, "stride"),
-        (lambda: nn.Conv2d(1, 1, 3, padding="same"), TypeError, "padding"),
+        (lambda: nn.Conv2d(1, 1, 3, padding="full"), ValueError, "padding"),
         (lambda: nn.Conv2d(1, 1, 3, layout="CHW"), ValueError, "layout"),
         (lambda: nn.MaxPool2d(2, padding=2), ValueError, "at most half"),
         (lambda: nn.BatchNorm(2, momentum=None), TypeError, "momentum"),
