@@ -83,7 +83,7 @@ def test_batch_normalisation_warns_of_its_statistics_both_ways():
 
 
 @pytest.mark.parametrize("kind", ["CNNTRANSPOSE", "BATCH", "ACTIVATION"])
-def test_a_kind_with_no_layer_is_refused_even_when_names_and_shapes_agree(kind):
+def test_another_kind_is_refused_even_when_names_and_shapes_agree(kind):
     model = nn.Sequential(nn.Conv2d(1, 1, 2, bias=False, device="numpy"))
     before = model[0].weight.tolist()
     with pytest.raises(ValueError, match=f"a {kind} layer where the model has '0.weight', expected CNN"):
@@ -98,3 +98,43 @@ def test_a_users_layer_with_two_vectors_is_no_batch_normalisation():
     model.gain = tercet.Parameter.ones(2, device="numpy")
     with pytest.raises(ValueError, match=r"^the stream: .*no place for 'gain'"):
         saved(model, format="gocunets")
+
+
+def decoder(layout, seed):
+    transposed = nn.ConvTranspose2d(2, 3, (2, 3), 2, layout=layout, device="numpy")
+    pool, dense = nn.AdaptiveAvgPool2d(2, layout=layout), nn.Linear(12, 2, device="numpy")
+    return nn.Sequential(transposed, pool, nn.Flatten(), dense).initialize(seed)
+
+
+@pytest.mark.parametrize("source", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("target", ["NCHW", "NHWC"])
+def test_a_transposed_convolution_is_saved_and_loaded_in_either_layout(source, target):
+    model, other = decoder(source, 1), decoder(target, 2)
+    first, second = json.loads(saved(model, format="gocunets"))["Layers"]
+    weight = model[0].weight.numpy()
+    expected = entry(weight if source == "NCHW" else weight.transpose(0, 2, 3, 1), source)
+    assert (first["layer"], first["weight"]["dims"], second["layer"]) == ("CNNTRANSPOSE", list(expected["dims"]), "CNN")
+    tercet.load(layers(first | {"weight": expected}, second), other)
+    np.testing.assert_allclose(output(other), output(model), atol=1e-5)
+    with pytest.raises(ValueError, match=r"a CNN layer where the model has '0\.weight', expected CNNTRANSPOSE"):
+        tercet.load(layers(first | {"layer": "CNN"}, second), other)
+
+
+def test_resizing_alone_tells_the_layout():
+    model = nn.Sequential(nn.Upsample(2, layout="NHWC"), nn.Flatten(), nn.Linear(8, 2, device="numpy"))
+    assert json.loads(saved(model, format="gocunets"))["Layers"][0]["weight"]["format"] == "NHWC"
+
+
+def test_embeddings_normalisations_and_groups_come_back_and_gates_are_refused():
+    def model(seed):
+        convolution = nn.Conv2d(4, 6, 2, groups=2, layout="NHWC", device="numpy")
+        norms = nn.LayerNorm((2, 3, 6), device="numpy"), nn.LayerNorm(6, device="numpy"), nn.RMSNorm(6, device="numpy")
+        whole = nn.Sequential(nn.Embedding(5, 4, device="numpy"), convolution, *norms)
+        for number, parameter in enumerate(whole.parameters().values()):
+            parameter[...] = tercet.Matrix.normal(parameter.shape, seed=seed + number, device="numpy")
+        return whole
+
+    tercet.load(io.BytesIO(saved(first := model(0), format="gocunets")), second := model(50))
+    assert all(x.tolist() == first.parameters()[name].tolist() for name, x in second.parameters().items())
+    with pytest.raises(ValueError, match="no place for 'weight_ih_l0'"):
+        saved(nn.GRU(2, 2, device="numpy"), format="gocunets")

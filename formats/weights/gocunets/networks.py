@@ -27,8 +27,11 @@ def entries_of(model: Network, weights: Mapping[str, Tensor]) -> list[Layer]:
             continue
         # Two vectors alone do not make a batch normalisation.
         kind = "ACTIVATION" if entry.kind == "BATCH" and not traits.has_running_statistics else entry.kind
+        kind = "CNNTRANSPOSE" if traits.is_transposed else kind
         by_path[path] = Layer(kind, entry.names, is_last, channels)
-        if kind == "CNN":
+        if kind == "CNNTRANSPOSE":
+            channels = getattr(layer, "out_channels", 0)
+        elif kind == "CNN" and traits.output_shape != "same":
             shape = weights[entry.names["weight"]].shape
             is_last, channels = (is_last, shape[0]) if len(shape) > 2 else (False, 0)
     return list(by_path.values())
