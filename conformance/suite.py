@@ -8,6 +8,7 @@ from . import (
     adam,
     casts,
     checkpoints,
+    composed_layers,
     elementwise,
     fused,
     gradients,
@@ -40,6 +41,7 @@ _AREAS = (
     optimizers,
     checkpoints,
     layers,
+    composed_layers,
     runs,
 )
 
