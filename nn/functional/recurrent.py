@@ -21,6 +21,9 @@ State: TypeAlias = tuple[Matrix, ...]
 Step: TypeAlias = Callable[[State, Matrix], tuple[State, Matrix]]
 
 
+WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
+
 class Weights(NamedTuple):
     """Those of one layer in one direction, by PyTorch's names. The gates lie one below the other."""
 
@@ -78,7 +81,7 @@ GRU_CELL, LSTM_CELL = Cell(3, ("hx",), _gru), Cell(4, ("hx[0]", "hx[1]"), _lstm)
 
 
 def _widened(weights: Weights) -> Weights:
-    return Weights._make(None if array is None else wide(array) for array in weights)
+    return Weights(wide(weights[0]), wide(weights[1]), *(None if bias is None else wide(bias) for bias in weights[2:]))
 
 
 def as_state(cell: Cell, hx: Any, like: Matrix, shape: Shape) -> State:
@@ -115,7 +118,7 @@ def _one_step(cell: Cell, x: Any, hx: Any, weight_ih: Any, weight_hh: Any, biase
     rows, size = len(weight_ih), len(weight_ih) // cell.gates
     check_shape(unwrap(weight_hh := as_input(weight_hh, "weight_hh", weight_ih)), "weight_hh", (rows, size))
     arrays = {"weight_ih": weight_ih, "weight_hh": weight_hh}
-    for name, bias in zip(Weights._fields[2:], biases):
+    for name, bias in zip(WEIGHT_NAMES[2:], biases):
         if bias is not None:
             arrays[name] = as_input(bias, name, weight_ih)
             check_shape(unwrap(arrays[name]), name, (rows,))

@@ -13,7 +13,7 @@ from ...matrix.matrix import Matrix
 from ...matrix.namespace.joining import stack
 from ..description import built_in
 from ..functional.arrays import WeightShapes, draw_uniform, input_of, new_parameter, wide
-from ..functional.recurrent import GRU_CELL, LSTM_CELL, Cell, Weights, as_state, run_through
+from ..functional.recurrent import GRU_CELL, LSTM_CELL, WEIGHT_NAMES, Cell, Weights, as_state, run_through
 from ..layer import Layer, fresh_key
 from .dropout import Dropout, check_probability
 
@@ -59,7 +59,7 @@ class _Recurrent(Layer):
         for layer in range(layers):
             shapes = [[rows, size * (1 + bidirectional) if layer else inputs], [rows, size], *[[rows]] * 2 * has_bias]
             for suffix in _suffixes(layer, bidirectional):
-                yield from ((name + suffix, shape) for name, shape in zip(Weights._fields, shapes))
+                yield from ((name + suffix, shape) for name, shape in zip(WEIGHT_NAMES, shapes))
 
     def _initialize(self, key: int) -> None:
         for number, (name, _) in enumerate(self._weight_shapes(vars(self))):
@@ -67,7 +67,7 @@ class _Recurrent(Layer):
 
     def _weights(self, layer: int) -> Iterator[Weights]:
         for suffix in _suffixes(layer, self.bidirectional):
-            yield Weights._make(getattr(self, name + suffix, None) for name in Weights._fields)
+            yield Weights(*(getattr(self, name + suffix) for name in WEIGHT_NAMES[: 4 if self.bias else 2]))
 
     def _run(self, x: Any, hx: Any) -> tuple[Matrix, list[Matrix]]:
         like = next(self._weights(0)).weight_ih
