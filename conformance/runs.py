@@ -1,4 +1,4 @@
-"""Two short runs of `tercet train --reproducible`, and the weights that every exact device must end with."""
+"""Two short runs of `tercet train --reproducible`, a long one, and the weights that exact devices end with."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from ..train.checksum import checksum
 from ..train.recipes.batches import Batches, Examples, shuffled
 from ..train.recipes.epochs import Score, evaluate, finish_epoch
 from ..train.session import TrainingSession
+from . import transformer
 from .case import Case
 from .floats import ulp, widened
 from .trial import Trial
@@ -56,6 +57,8 @@ RUNS = (
     Run("mlp", 488, 4, "b307285654156bcd", 0.5295726656913757),
     Run("cnn", 168, 4, "f1389588569c914d", 1.4944623708724976),
 )
+#: The checksum and the test loss after the long run.
+TRANSFORMER = "96878a9934f48e7d", 0.5783474445343018
 
 
 def strokes(count: int, seed: int) -> Examples:
@@ -68,13 +71,23 @@ def strokes(count: int, seed: int) -> Examples:
     return Examples(pixels.astype(np.uint8)[:, None], labels, 255.0)
 
 
+def _judge(trial: Trial, got: tuple[str, float], expected: tuple[str, float], tolerance: float) -> None:
+    trial.compare_checksum(got[0], expected[0])
+    found, loss = np.asarray(got[1], np.float32), widened(np.float32(expected[1]))
+    trial.within("the test loss", found, loss, tolerance * loss, ulp(loss, "float32"), bits=False)
+
+
 def _check(trial: Trial, run: Run) -> None:
-    outcome, loss = run.train(trial.device), widened(np.float32(run.loss))
-    trial.compare_checksum(outcome.checksum, run.checksum)
-    got = np.asarray(outcome.score.loss, np.float32)
-    trial.within("the test loss", got, loss, _LOSS_TOLERANCE * loss, ulp(loss, "float32"), bits=False)
+    outcome = run.train(trial.device)
+    _judge(trial, (outcome.checksum, outcome.score.loss), (run.checksum, run.loss), _LOSS_TOLERANCE)
+
+
+def _check_transformer(trial: Trial) -> None:
+    model, loss = transformer.train(get_device(trial.bare, reproducible=True))
+    _judge(trial, (checksum(model), loss), TRANSFORMER, _LOSS_TOLERANCE)
 
 
 def cases() -> Iterator[Case]:
     for run in RUNS:
         yield Case("training", run.model, partial(_check, run=run))
+    yield Case("training", "transformer", _check_transformer, quick=False)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
 from ..devices.protocol import Device
@@ -85,6 +86,12 @@ class Layer(HasForward, HasTraits, HasParameters):
 
     def _place_rows(self, first: int, count: int) -> None:
         """Say which rows of a global batch the next passes get."""
+
+    def _begin_step(self) -> None:
+        """A session's step begins, in which this layer may run any number of times."""
+
+    def _end_step(self, device: Device | None) -> None:
+        """That step has ended on this device, or has failed."""
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         if not inputs and named.keys() == {"x"} and "x" not in inspect.signature(self.forward).parameters:
@@ -268,6 +275,20 @@ def place_rows(layers: Iterable[Layer], rows: slice) -> None:
     """Say which rows of a global batch the next passes get. With none, the layers sit out one training pass."""
     for layer in layers:
         layer._place_rows(rows.start, rows.stop - rows.start)
+
+
+@contextmanager
+def as_one_pass(layers: Sequence[Layer], device: Device) -> Iterator[None]:
+    """Around a step. The layers' random numbers move on once, however often each runs, so they follow from the step."""
+    ended = None
+    for layer in layers:
+        layer._begin_step()
+    try:
+        yield
+        ended = device
+    finally:
+        for layer in layers:
+            layer._end_step(ended)
 
 
 def buffers_of(layers: Iterable[Layer]) -> list[Matrix]:

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ..devices.runtime.checks import check_number
 from ..devices.runtime.view import Storage
+from ..kernels.dtypes import FLOATS
 from ..matrix.matrix import Matrix
 from ..transforms import trees
 from ..transforms.gradients.passes import Pass
@@ -17,7 +20,7 @@ from .functional.classification import check_ignore_index, check_smoothing
 from .functional.losses import check_reduction
 from .loss_weights import DeviceCopy, as_numbers
 from .own_backward import as_one_step
-from .passes import HasForward
+from .passes import HasForward, has_own_forward
 
 
 def _is_trained(storage: Storage) -> str | None:
@@ -48,6 +51,10 @@ class Loss(HasForward):
         target, more, named = as_arguments((target, more, named), "target", lambda: device)
         return self.forward(prediction, target, *more, **named)
 
+    def _share(self, target: Any, rows: slice) -> float | None:
+        """The factor with which the loss of these rows counts in the whole batch's. None for a mean over the rows."""
+        return None
+
     def _prepare_tape(self, run: Pass) -> None:
         run.tape.refuses = _is_trained
 
@@ -60,6 +67,10 @@ class Loss(HasForward):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in options_of(self).items())})"
+
+
+def share_of(loss: Loss, target: Any, rows: slice) -> float | None:
+    return None if has_own_forward(loss) else loss._share(target, rows)
 
 
 class _WithOptions(Loss):
@@ -82,6 +93,9 @@ class _WithOptions(Loss):
                 options[name] = vars(self).setdefault(f"_copy_of_{name}", DeviceCopy()).of(options[name], prediction)
         return options
 
+    def _share(self, target: Any, rows: slice) -> float | None:
+        return 1.0 if "reduction" in self._option_names and self.reduction == "sum" else None
+
 
 class _Weighted(_WithOptions):
     #: None, or numbers in tuples.
@@ -103,6 +117,18 @@ class NLLLoss(_Weighted):
         super().__init__(as_numbers(weight, "weight", is_vector=True), reduction=reduction)
         self.ignore_index = check_ignore_index(ignore_index)
         self._option_names += ("ignore_index",)
+
+    def _share(self, target: Any, rows: slice) -> float | None:
+        if not self._option_names or self.reduction == "sum" or target.dtype in FLOATS:
+            return super()._share(target, rows)
+        labels = target.numpy() if isinstance(target, Matrix) else target
+        counts = labels != self.ignore_index
+        if self.weight is not None:
+            # A label out of range is refused by the rank that has it.
+            counts = counts * np.array(as_numbers(self.weight, "weight")).take(labels.astype(np.int64), mode="clip")
+        elif counts.all():
+            return None
+        return float(counts[rows].sum() / total) if (total := counts.sum()) else None
 
     def forward(self, prediction: Matrix, target: Matrix) -> Matrix:
         return functional.nll_loss(prediction, target, **self._options(prediction))

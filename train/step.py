@@ -20,7 +20,7 @@ from ..matrix.ops.values import host_values
 from ..matrix.user_kernel import kernel
 from ..nn.buffers import kept_in_place
 from ..nn.converted import Converted
-from ..nn.layer import Layer, buffers_of, reseed, takes_integers
+from ..nn.layer import Layer, as_one_pass, buffers_of, reseed, takes_integers
 from ..nn.losses import Loss, NLLLoss
 from ..nn.options import current_options, edition
 from ..nn.passes import forget_passes, has_own_backward, has_own_forward, set_gradients
@@ -199,7 +199,7 @@ class TrainingStep:
         run = Pass(self.device)
         try:
             sources = [(parameter, source) for parameter in self._parameters if (source := run.parameter(parameter))]
-            with kept_in_place(self._layers):
+            with kept_in_place(self._layers), as_one_pass(self._layers, self.device):
                 loss: Matrix = run.run(lambda: self._forward(shape))
                 set_gradients(run.pull(1.0, "the loss", is_last=True), sources)
         finally:

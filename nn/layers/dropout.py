@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from ...devices.protocol import Device
 from ...devices.runtime import recording
 from ...devices.runtime.checks import check_number
 from ...devices.runtime.launch import launch
@@ -23,6 +24,8 @@ from ..functional.arrays import input_of, with_rule
 from ..layer import Layer, fresh_key
 
 _LEVELS = 1 << 24
+#: A later run in the same step takes its random numbers from this much further on.
+_RUN = 1 << 44
 
 
 @cache
@@ -53,6 +56,8 @@ class Dropout(Layer):
     """In training, zeroes each element with probability `p` and scales the others by 1 / (1 - p)."""
 
     _TRAITS = Traits(output_shape="same")
+    #: How often it has run in the session's step that is under way, if there is one.
+    _runs: int | None = None
 
     def __init__(self, p: float = 0.5) -> None:
         self.p = check_probability(p, "p")
@@ -70,12 +75,26 @@ class Dropout(Layer):
         elif self.training:
             self._counter[1:] += 1
 
+    def _begin_step(self) -> None:
+        self._runs = 0
+
+    def _end_step(self, device: Device | None) -> None:
+        runs, self._runs = self._runs, None
+        if device is not None and self.training and runs == 0:
+            self._count_pass(device)
+
+    def _count_pass(self, device: Device) -> None:
+        if self._counter.device.info is not device.info:
+            recording.forbid("the first pass of a Dropout on a device")
+            self._counter = self._counter.to(device)
+        self._counter[1:] += 1
+
     def _masked(self, x: Matrix, factors: Matrix, p: float) -> Matrix:
         result = Matrix.empty(x.shape, x.dtype, x.device)
         first, count = self._rows
         # An input that is no whole number of values a sample still gets other masks on each rank.
         skipped = first * (x.size if x.size % count else x.size // count)
-        scalars = [skipped, round(p * _LEVELS), 1 / (1 - p) if p < 1 else 0.0]
+        scalars = [skipped + (self._runs or 0) * _RUN, round(p * _LEVELS), 1 / (1 - p) if p < 1 else 0.0]
         launch(_masking(x.dtype), [unwrap(array) for array in (result, factors, x, self._counter)], scalars)
         return result
 
@@ -85,15 +104,19 @@ class Dropout(Layer):
 
     def _at(self, p: float, x: Matrix) -> Matrix:
         """For a layer that holds this one, and has the probability among its own options."""
-        return self._dropped(x, p) if self.training and check_probability(p, "dropout") else x
+        if self.training and check_probability(p, "dropout"):
+            return self._dropped(x, p)
+        # Most such layers have no dropout, and are spared the launch that counts the step.
+        self._runs = None
+        return x
 
     def _dropped(self, x: Matrix, p: float) -> Matrix:
-        if self._counter.device.info is not x.device.info:
-            recording.forbid("the first pass of a Dropout on a device")
-            self._counter = self._counter.to(x.device)
-        self._counter[1:] += 1
+        if not self._runs:
+            self._count_pass(x.device)
         factors = Matrix.empty(x.shape, arithmetic(x.dtype), x.device)
-        return with_rule(lambda: self._masked(x, factors, p), [x], _through_mask, [factors])
+        result = with_rule(lambda: self._masked(x, factors, p), [x], _through_mask, [factors])
+        self._runs = None if self._runs is None else self._runs + 1
+        return result
 
 
 def _through_mask(_: object, g: Matrix, factors: Matrix) -> list[Matrix]:

@@ -47,7 +47,6 @@ class _Recurrent(Layer):
         self.bidirectional = check_flag(bidirectional, "bidirectional")
         for name, shape in self._weight_shapes(vars(self)):
             setattr(self, name, new_parameter(tuple(shape), dtype, device))
-        # One for each gap between two layers, since a Dropout counts its passes to know the step.
         self._dropouts = [Dropout() for _ in range(self.num_layers - 1)]
         self._initialize(fresh_key())
 

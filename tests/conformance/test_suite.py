@@ -13,7 +13,7 @@ from tercet.conformance.samples import DTYPES
 from tercet.matrix.ops.arithmetic import UFUNCS
 from tercet.matrix.ops.mathematics import OPERATIONS
 from tercet.optim import Optimizer, algorithms
-from tests.backends import OPENERS, open_backend
+from tests.backends import OPENERS, on, open_backend
 from tests.processes import run_python
 
 QUICK, FULL = conformance.cases(), conformance.cases(full=True)
@@ -51,6 +51,12 @@ def test_a_device_passes(backend, feature):
 @pytest.mark.parametrize("feature", features(BEYOND_QUICK))
 def test_the_numpy_device_passes_the_full_form(feature):
     assert_passes(open_backend("numpy"), BEYOND_QUICK, feature)
+
+
+@on("cpu", slow=["pocl", "pocl-gpu"])
+def test_the_long_run_and_every_float32_gradient(device):
+    assert_passes(device, [case for case in FULL if case.name == "transformer"], "training")
+    assert_passes(device, [case for case in FULL if case.name.startswith("float32")], "gradients")
 
 
 def assert_passes(device, cases, feature):

@@ -6,6 +6,7 @@ import pytest
 import tercet
 from tests.backends import on, open_backend, slowly
 from tests.mpi import sessions
+from tests.mpi.cases import run_cases
 from tests.ranks import run_ranks
 
 START = """
@@ -248,3 +249,8 @@ def test_ranks_that_differ_are_refused_by_the_first_difference(tmp_path):
         "batch_size": "the size of the global batch: rank 0 has 20, and rank 2 has 4",
     }.items():
         assert words in str(same_on_all(found, case))
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_users_own_models_and_weighted_losses(count, tmp_path):
+    run_cases(count, tmp_path, "own_models")

@@ -260,3 +260,28 @@ def test_freezing_during_a_run_takes_effect():
     session.run([(X, Y)] * 7, progress=freeze)
     assert_same_bits(seen[2], seen[5])
     assert not np.any(seen[5] == seen[6])
+
+
+class DropsTwiceOrNever(nn.Layer):
+    def __init__(self):
+        self.drop, self.last, self.drops = nn.Dropout(), linear(), True
+
+    def forward(self, x):
+        return self.last(self.drop(x) - self.drop(x) if self.drops else x)
+
+
+@pytest.mark.parametrize("record", [True, False])
+def test_masks_follow_from_the_step_however_often_a_dropout_runs(record):
+    def choose(session, state, loss, step):
+        session.model.drops = not 3 <= step < 6
+
+    found = []
+    for runs in ([9], [1, 1, 5, 2]):
+        session = session_of(model := DropsTwiceOrNever().initialize(0), record=record)
+        before = model.last.weight.numpy()
+        for steps in runs:
+            session.run([(X, Y)] * steps, progress=choose)
+            # With one mask for both runs, the weight would have no gradient.
+            assert not np.any(model.last.weight.numpy() == before)
+        found.append(values(model))
+    assert found[0] == found[1]

@@ -15,7 +15,7 @@ from ...kernels.layout import Layout
 from ...matrix.matrix import Matrix, wrap
 from ...nn.description import options_of
 from ...nn.layer import Layer, place_rows
-from ...nn.losses import Loss
+from ...nn.losses import Loss, share_of
 from ...optim.distributed.ranks import ranks_of
 from ...optim.optimizer import Optimizer
 from ...optim.result import StepResult
@@ -77,10 +77,16 @@ class ParallelStep(TrainingStep):
         samples = rows.stop - rows.start
         saved = self._saved_buffers()
         own = self._fill_gradients(x[rows], y[rows], rows.start).item() if samples else 0.0
-        counts, shares = list(zip(*self._ranks.rendezvous("a batch's loss", count, own * (samples / count))))[:2]
+        share = share_of(self._loss, y, rows)
+        samples = 0 if share == 0 else samples
+        own *= samples / count if share is None else share
+        counts, shares, sizes = list(zip(*self._ranks.rendezvous("a batch's loss", count, own, samples)))[:3]
         if len(set(counts)) > 1:
             self._ranks.check_agreement("a batch's loss", {"the size of the global batch": str(count)})
-        result = self._optimizer.step(samples=samples)
+        # The optimizer weighs the ranks by their samples, and the scale turns that into their shares.
+        result = self._optimizer.step(
+            samples=samples, grad_scale=samples / sum(sizes) / share if share and samples else 1.0
+        )
         undo_if_skipped(saved, result)
         if self._buffers:
             self._ranks.broadcast(list(map(unwrap, self._buffers)))
