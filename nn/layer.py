@@ -43,6 +43,8 @@ class Layer(HasForward, HasTraits, HasParameters):
     _TRAITS: ClassVar[Traits] = Traits()
     #: The buffers that are never narrower than float32.
     _WIDE: ClassVar[tuple[str, ...]] = ()
+    #: A built-in class says so if it has layers inside.
+    _HOLDS_LAYERS: ClassVar[bool] = False
 
     def forward(self, x: Any) -> Any:
         """The output."""
@@ -58,8 +60,17 @@ class Layer(HasForward, HasTraits, HasParameters):
     def draw_parameters(self, seed: int) -> None:
         """An optional hook, which `initialize` calls with a seed for this layer, after the layers inside it."""
 
-    def _taped_parameters(self) -> Mapping[str, Parameter]:
-        return self.parameters()
+    def _is_leaf(self) -> bool:
+        """Whether it is a built-in layer with no others inside."""
+        return is_built_in(self) and not self._HOLDS_LAYERS
+
+    def _taped_parameters(self) -> list[Parameter]:
+        if self._is_leaf():
+            return list({id(x): x for x in vars(self).values() if isinstance(x, Parameter)}.values())
+        return list(self.parameters().values())
+
+    def _may_run_again(self) -> bool:
+        return not self.training and self._is_leaf()
 
     def _as_one_step(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         parts, parameters = list(self.layers().values()), list(self.parameters().values())
@@ -317,6 +328,7 @@ def traits_in_order(layer: Layer) -> Iterator[Traits]:
 class Sequential(Layer):
     """Layers one after another: `Sequential(a, b)` names them "0" and "1", and `Sequential(fc=a, act=b)` as given."""
 
+    _HOLDS_LAYERS = True
     #: The edition for which it is known whether the layers can go backward one after another, and the answer.
     _tape_check: tuple[object, bool] = None, False
 

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from copy import deepcopy
-from functools import partial, wraps
-from typing import Any, ClassVar
+from functools import cached_property, partial, wraps
+from typing import Any, ClassVar, NamedTuple
 
 from ..devices.runtime import listening
 from ..devices.runtime.view import unwrap
 from ..kernels.dtypes import FLOATS
-from ..matrix.matrix import Matrix, Parameter
+from ..matrix.matrix import Matrix, Parameter, wrap
 from ..transforms import trees
 from ..transforms.gradients import tape
 from ..transforms.gradients.passes import Gradients, Pass, Source, device_of
@@ -48,17 +48,45 @@ def has_own_forward(layer: Any) -> bool:
     return not _is_ours(layer.forward)
 
 
+class Taped(NamedTuple):
+    run: Pass
+    #: A `Source` or None for each input, in the inputs' structure, and for each parameter.
+    inputs: Any
+    sources: list[Source | None]
+
+
+class PutOff:
+    """A built-in layer's pass in evaluation. Its gradient is rarely wanted, so only then does it run under a tape."""
+
+    def __init__(self, layer: HasForward, forward: Callable[..., Any], x: Matrix) -> None:
+        self._twin, self._forward = object.__new__(type(layer)), forward
+        vars(self._twin).update(vars(layer), _taped_pass=None)
+        self._arrays = {name: array for name, array in vars(layer).items() if isinstance(array, Matrix)}
+        # This tape only holds the values, and copies them before they change.
+        self._keeper, self._kept = tape.Tape(x.device, is_lenient=True), list[Any]()
+        self._keeper.keep(self._kept, [unwrap(x), *map(unwrap, self._arrays.values())])
+
+    @cached_property
+    def taped(self) -> Taped:
+        for (name, array), view in zip(self._arrays.items(), self._kept[1:]):
+            if view is not unwrap(array):
+                earlier = vars(self._twin)[name] = type(array)(wrap(view))
+                if isinstance(array, Parameter) and isinstance(earlier, Parameter):
+                    earlier.requires_grad = array.requires_grad
+        self._keeper.close()
+        return self._twin._taped(self._forward, (wrap(self._kept[0]),), {}, self._twin._taped_parameters())[1]
+
+
 class LastPass:
     """A copy of a layer shares it. A pickle leaves it out, since it is users' data and often larger than the model."""
 
-    def __init__(self, run: Pass, inputs: Any, parameters: list[tuple[Parameter, Source]]) -> None:
-        self.run, self.inputs, self.parameters = run, inputs, parameters
-        self.scope = _thread.scope
+    def __init__(self, taped: Taped | PutOff, parameters: list[Parameter]) -> None:
+        self.taped, self.parameters, self.scope = taped, parameters, _thread.scope
         #: Whether it has replaced another pass of the same scope, and whether it has been used.
         self.is_second = self.is_used = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> LastPass:
-        return LastPass(self.run, self.inputs, [(deepcopy(p, memo), source) for p, source in self.parameters])
+        return LastPass(self.taped, deepcopy(self.parameters, memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -91,8 +119,12 @@ class HasForward(HasOptions):
         if inspect.isfunction(forward) and not hasattr(forward, "is_heard") and HasForward not in cls.__bases__:
             cls.forward = _heard(forward, cls)  # type: ignore[attr-defined]
 
-    def _taped_parameters(self) -> Mapping[str, Parameter]:
-        return {}
+    def _taped_parameters(self) -> list[Parameter]:
+        return []
+
+    def _may_run_again(self) -> bool:
+        """Whether a pass has no effects, and depends on nothing but its input and this object's own attributes."""
+        return False
 
     def _needs_tape(self) -> bool:
         return True
@@ -103,28 +135,43 @@ class HasForward(HasOptions):
     def _prepare_tape(self, run: Pass) -> None:
         """Set up a tape of this layer's own."""
 
-    def _on_own_tape(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        parameters = list(self._taped_parameters().values())
-        run = Pass(device_of([*trees.leaves([args, kwargs]), *parameters]), is_lenient=True)
-        self._prepare_tape(run)
-        sources = [(parameter, source) for parameter in parameters if (source := run.parameter(parameter))]
+    def _taped(
+        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], parameters: list[Parameter]
+    ) -> tuple[Any, Taped]:
         given = args[: self._DIFFERENTIATED]
+        arrays = trees.leaves(given)
+        is_first = arrays and isinstance(arrays[0], Matrix)
+        run = Pass(
+            arrays[0].device if is_first else device_of([*trees.leaves([args, kwargs]), *parameters]), is_lenient=True
+        )
+        self._prepare_tape(run)
+        sources = list(map(run.parameter, parameters))
         # A user's `forward` may take those for ids, so it must get the very object.
-        whole = Converted if has_own_forward(self) else ()
         pairs = [
-            run.argument(x) if isinstance(x, Matrix) and x.dtype in FLOATS and not isinstance(x, whole) else (x, None)
-            for x in trees.leaves(given)
+            run.argument(x)
+            if isinstance(x, Matrix) and x.dtype in FLOATS and not (type(x) is Converted and has_own_forward(self))
+            else (x, None)
+            for x in arrays
         ]
-        inputs = trees.refilled(given, [source for _, source in pairs])
-        earlier, before, _thread.taping = self._taped_pass, _thread.taping, (*_thread.taping, id(self))
-        self._taped_pass = None
+        if len(given) == 1 and is_first and arrays[0] is given[0]:
+            own, inputs = pairs[0][:1], pairs[0][1:]
+        else:
+            own, inputs = (trees.refilled(given, [pair[at] for pair in pairs]) for at in (0, 1))
+        before, _thread.taping = _thread.taping, (*_thread.taping, id(self))
         try:
-            output = run.run(
-                partial(forward, self, *trees.refilled(given, [x for x, _ in pairs]), *args[len(given) :], **kwargs)
-            )
+            output = run.run(partial(forward, self, *own, *args[len(given) :], **kwargs))
         finally:
             _thread.taping = before
-        self._taped_pass = last = LastPass(run, inputs[0] if len(inputs) == 1 else inputs, sources)
+        return output, Taped(run, inputs[0] if len(inputs) == 1 else inputs, sources)
+
+    def _on_own_tape(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        parameters, earlier, vars(self)["_taped_pass"] = self._taped_parameters(), self._taped_pass, None
+        taped: Taped | PutOff
+        if self._may_run_again() and len(args) == 1 and isinstance(args[0], Matrix) and not kwargs:
+            taped, output = PutOff(self, forward, args[0]), forward(self, args[0])
+        else:
+            output, taped = self._taped(forward, args, kwargs, parameters)
+        vars(self)["_taped_pass"] = last = LastPass(taped, parameters)
         last.is_second = earlier is not None and earlier.scope is last.scope is not None
         return output
 
@@ -132,18 +179,19 @@ class HasForward(HasOptions):
         name, last = type(self).__name__, self._taped_pass
         if last is None:
             raise RuntimeError(f"{name}.backward was called before its forward pass")
-        own = last.run.tape
+        run, inputs, sources = last.taped.taped if isinstance(last.taped, PutOff) else last.taped
+        own = run.tape
         if last.is_second and last.is_used and own.keeps_anything():
             raise RuntimeError(
                 f"a {name} ran twice in one forward pass, and backward knows only the last run; leave out the backward "
                 f"of the layer around it, which Tercet then derives, or give each use a {name} of its own"
             )
-        if error := own.errors.get(tape.PARAMETER) or (None if last.parameters else own.errors.get(tape.INPUT)):
+        if error := own.errors.get(tape.PARAMETER) or (None if any(sources) else own.errors.get(tape.INPUT)):
             raise listening.GradientError(f"{name}.backward cannot follow its forward pass: {error}")
-        gradient = last.run.ones() if self._DIFFERENTIATED else gradient
-        found = last.run.pull(gradient, f"the gradient for {name}", is_strict=True)
+        gradient = run.ones() if self._DIFFERENTIATED else gradient
+        found = run.pull(gradient, f"the gradient for {name}", is_strict=True)
         last.is_used = own.is_spent = True
-        set_gradients(found, last.parameters)
+        set_gradients(found, [(parameter, source) for parameter, source in zip(last.parameters, sources) if source])
 
         def of_input(source: Source | None) -> Matrix | None:
             if source is None:
@@ -154,7 +202,7 @@ class HasForward(HasOptions):
             g = found.of(source, is_dense=True)
             return g if isinstance(g, Matrix) and unwrap(g).writeable else found.own(source)  # type: ignore[return-value]
 
-        return trees.mapped(of_input, last.inputs)
+        return trees.mapped(of_input, inputs)
 
 
 def _heard(forward: Callable[..., Any], owner: type) -> Callable[..., Any]:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
+from operator import is_
 from typing import Any
 
 MAX_DEPTH = 100
+_BRANCHES = list, tuple, dict
 
 
 def check_depth(depth: int) -> None:
@@ -29,16 +31,24 @@ def named_leaves(tree: Any, name: str, depth: int = 0) -> Iterator[tuple[str, An
         yield from named_leaves(item, f"{name}[{key!r}]", depth + 1)
 
 
-def leaves(tree: Any) -> list[Any]:
-    return [leaf for _, leaf in named_leaves(tree, "")]
+def leaves(tree: Any, depth: int = 0) -> list[Any]:
+    if not isinstance(tree, _BRANCHES):
+        return [tree]
+    check_depth(depth)
+    found: list[Any] = []
+    for item in tree.values() if isinstance(tree, dict) else tree:
+        found += leaves(item, depth + 1) if isinstance(item, _BRANCHES) else (item,)
+    return found
 
 
 def mapped(function: Callable[[Any], Any], tree: Any, depth: int = 0) -> Any:
     """A tree of the same types with a function applied to each leaf. Where that changes nothing, it is not rebuilt."""
-    if (items := _items(tree, depth)) is None:
+    if not isinstance(tree, _BRANCHES):
         return function(tree)
-    new = [mapped(function, item, depth + 1) for _, item in items]
-    if all(result is item for result, (_, item) in zip(new, items)):
+    check_depth(depth)
+    old = tree.values() if isinstance(tree, dict) else tree
+    new = [mapped(function, item, depth + 1) for item in old]
+    if all(map(is_, new, old)):
         return tree
     if isinstance(tree, dict):
         twin = copy.copy(tree)

@@ -32,6 +32,7 @@ class MultiheadAttention(Layer):
 
     # A mask of bools that was converted to floats would be added to the scores.
     takes_integers = True
+    _HOLDS_LAYERS = True
 
     def __init__(
         self,

@@ -24,6 +24,7 @@ def _suffixes(layer: int, bidirectional: bool) -> list[str]:
 
 class _Recurrent(Layer):
     _CELL: ClassVar[Cell]
+    _HOLDS_LAYERS = True
 
     def __init__(
         self,

@@ -92,7 +92,9 @@ MODELS = {
     "tied": tied,
     "repeated": lambda: nn.Sequential(*[nn.Sequential(linear(), nn.Tanh())] * 3),
     "a subclass's forward": lambda: Doubled(3, 3, **HERE),
-    "statistics twice": lambda: Residual(nn.Sequential(nn.BatchNorm(3, **HERE), nn.Dropout(0.2), nn.Softmax())),
+    "statistics twice": lambda: nn.Sequential(
+        Residual(nn.Sequential(nn.BatchNorm(3, **HERE), nn.Softmax())), nn.Dropout(0.2)
+    ),
 }
 
 
@@ -107,6 +109,20 @@ def test_backward_grad_and_a_session_agree_with_finite_differences(name):
     for key, parameter in model.parameters().items():
         for other in (by_grad[key], trained.parameters()[key].grad):
             assert_close(other.numpy(), parameter.grad.numpy(), rtol=1e-12, atol=1e-16)
+
+
+def test_a_dropout_that_runs_twice_goes_backward_through_each_mask():
+    nn.check_gradients(model := Residual(nn.Dropout(0.2)).initialize(0), X)
+
+    # A session draws its second mask in another way, so its gradient is compared with its own losses.
+    def first_loss(change):
+        twin, losses = nn.Sequential(linear(), copy.deepcopy(model)).initialize(0), []
+        twin[0].bias[1] += change
+        session = tercet.TrainingSession(twin, nn.MSELoss(), tercet.optim.SGD(twin.parameters(), 0))
+        session.run([(X, X)], progress=lambda *call: losses.append(call[2].item()))
+        return losses[0], twin[0].bias.grad[1].item()
+
+    assert_close((first_loss(1e-6)[0] - first_loss(-1e-6)[0]) / 2e-6, first_loss(0)[1], rtol=1e-7)
 
 
 @pytest.mark.parametrize("make", [nn.ReLU, linear, lambda: Residual(linear())])
@@ -186,8 +202,9 @@ def test_a_forward_pass_may_leave_tercet_until_its_gradient_is_asked_for():
         deeper.backward(y)
 
 
-def test_backward_uses_the_values_of_its_forward_pass():
-    layer, x = linear(), X.copy()
+@pytest.mark.parametrize("mode", [True, False])
+def test_backward_uses_the_values_of_its_forward_pass(mode):
+    layer, x = linear().train(mode), X.copy()
     weight, optimizer = layer.weight.numpy(), tercet.optim.SGD(layer.parameters(), 1.0)
     layer.weight.grad[...] = 1
     layer(x)
@@ -199,6 +216,19 @@ def test_backward_uses_the_values_of_its_forward_pass():
     optimizer.step()
     with pytest.raises(TypeError, match="have changed since; run it again"):
         layer.backward(X)
+
+
+def test_a_pass_in_evaluation_goes_backward_as_it_ran():
+    model = nn.Sequential(linear(), nn.LeakyReLU(0.5), nn.Dropout(), nn.BatchNorm(3, **HERE)).eval()
+    expected, to_x = tercet.grad(lambda model, x: (model(x) * X).sum(), (0, 1))(model, X)
+    model(X)
+    twin = copy.deepcopy(model)
+    model.train()[1].negative_slope = 0.1
+    model[3].running_var[...] = 9
+    for each in (model, twin):
+        assert_same_bits(each.backward(X).numpy(), to_x.numpy())
+        assert tercet.checksum({name: p.grad for name, p in each.parameters().items()}) == tercet.checksum(expected)
+    assert model[3].num_batches_tracked.item() == 0
 
 
 def test_a_backward_of_ones_own_has_no_second_derivative_and_sees_only_its_arguments():

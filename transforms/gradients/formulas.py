@@ -37,6 +37,8 @@ def _product_like(a: Matrix, b: Matrix, layout: Layout) -> Matrix:
 def matmul(g: Matrix, a: Matrix | None, b: Matrix | None, first: Layout, second: Layout) -> list[Matrix | None]:
     """Each operand is given only if the other needs its gradient."""
     to_a = to_b = None
+    if len(first.shape) == len(second.shape) == 2:
+        return [None if b is None else g @ b.T, None if a is None else _product_like(a.T, g, second)]
     if len(second.shape) <= 2:
         # The whole batch is just more rows.
         count, depth, columns = math.prod(first.shape[:-1]), first.shape[-1], math.prod(second.shape[1:])

@@ -42,7 +42,8 @@ class Place(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return self.layout.size == self.variable.layout.size and not self.layout.may_repeat_elements
+        own, whole = self.layout, self.variable.layout
+        return own is whole or (own.size == whole.size and not own.may_repeat_elements)
 
 
 def _forwards(layout: Layout) -> tuple[slice, ...]:
@@ -53,6 +54,8 @@ def _seen_as(g: View, old: Layout, new: Layout) -> View:
     """The gradient of one view of a whole allocation, as that of another."""
     if old[1:] == new[1:]:
         return g
+    if old.shape == new.shape[::-1] and old.strides == new.strides[::-1]:
+        return g.reshaped(g.layout.permuted(range(len(old.shape))[::-1]))
     g = indexing.sliced(g, _forwards(old))
     order = new.memory_order
     g = indexing.reshape(g.reshaped(g.layout.permuted(old.memory_order)), new.permuted(order).shape)
@@ -63,6 +66,8 @@ def _seen_as(g: View, old: Layout, new: Layout) -> View:
 
 def _without_broadcasts(g: Matrix, layout: Layout) -> tuple[View, Layout]:
     """Sums over the axes along which the operand was repeated."""
+    if g.shape == layout.shape and all(layout.strides):
+        return unwrap(g), layout
     shape = tuple(n if stride or not n else 1 for n, stride in zip(layout.shape, layout.strides))
     if g.shape != shape:
         added = g.ndim - len(shape)
@@ -116,7 +121,7 @@ class Totals:
             gradient(self.region(place))
             return
         g, layout = _without_broadcasts(gradient, place.layout)
-        place = place._replace(layout=layout)
+        place = Place(variable, layout, place.offset)
         if layout.may_repeat_elements:
             # Windows that overlap, which only the gradient of a convolution's gradient meets.
             grid = indexing.index_along(g, None, -1)
