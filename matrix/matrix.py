@@ -407,7 +407,8 @@ class Matrix(ViewOwner):
 
     def stats(self) -> Stats:
         """The minimum, maximum, mean, L1 norm and L2 norm, from one pass. This waits for the device."""
-        return reductions.stats(self._view)
+        stats = reductions.stats(self._view)
+        return Stats(*(listening.listener.number(self._view, x) for x in stats)) if listening.tapes else stats
 
     # NumPy's other methods
 

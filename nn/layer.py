@@ -13,11 +13,12 @@ from ..devices.registry import get_device
 from ..devices.runtime import listening
 from ..devices.runtime.checks import check_count, check_flag
 from ..devices.runtime.signals import Interrupts
+from ..devices.runtime.view import unwrap
 from ..kernels.dtypes import FLOATS, arithmetic, as_dtype
 from ..kernels.math.random import name_key, step_key
 from ..matrix.io.names import listed, misfit
 from ..matrix.io.stored import HasParameters, HasTraits, Traits, is_optional, traits_of
-from ..matrix.matrix import Matrix, Parameter
+from ..matrix.matrix import Matrix, Parameter, wrap
 from ..transforms.gradients import tape
 from .description import BUILT_IN, built_in, is_built_in, options_of
 from .functional.arrays import add_gradient, as_arguments
@@ -233,6 +234,7 @@ class Layer(HasForward, HasTraits, HasParameters):
                     copy = copies[id(array)] = type(array)(array, *wanted)
                     if isinstance(copy, Parameter):
                         add_gradient(copy)
+        _keep_views([array for layer in layers for _, array in members(vars(layer))], copies)
         for layer, attributes in [(layer, _replaced(vars(layer), copies)) for layer in layers]:
             vars(layer).update(attributes)
         note_change()
@@ -255,6 +257,21 @@ def _shape_of(array: Any, own: Matrix | None) -> str:
     shape = tuple(map(int, array.shape)) if hasattr(array, "shape") else "none"
     # Early versions of PyTorch stored a single number with one axis.
     return f"shape {() if shape == (1,) and own is not None and not own.shape else shape}"
+
+
+def _views_a_parameter(item: Any) -> bool:
+    return type(item) is Matrix and (storage := unwrap(item).storage) is not None and storage.is_trained
+
+
+def _keep_views(items: Sequence[Any], copies: dict[int, Matrix]) -> None:
+    """A view of a Parameter, such as a transposed tie, becomes the same view of its copy."""
+    moved = {unwrap(x).storage: x for x in items if isinstance(x, Parameter) and id(x) in copies}
+    for item in items:
+        if _views_a_parameter(item) and (parameter := moved.get((view := unwrap(item)).storage)) is not None:
+            old, new = unwrap(parameter), unwrap(copies[id(parameter)])
+            offset = (view.buffer.address - old.buffer.address) // old.layout.dtype.itemsize * new.layout.dtype.itemsize
+            if old.layout.strides == new.layout.strides:
+                copies[id(item)] = wrap(new.reshaped(view.layout._replace(dtype=new.layout.dtype), offset))
 
 
 def _replaced(value: Any, copies: Mapping[int, Matrix]) -> Any:
@@ -311,7 +328,8 @@ def takes_integers(layer: Layer) -> bool:
     if layer.takes_integers is not None:
         return layer.takes_integers
     if isinstance(layer, Sequential) and not has_own_backward(layer):
-        return bool(len(layer)) and takes_integers(layer[0])
+        first = next((x for x in layer if traits_of(x).output_shape != "flat"), None)
+        return first is not None and takes_integers(first)
     return not has_own_backward(layer) and not any(BUILT_IN.get(x.__name__) is x for x in type(layer).__mro__)
 
 
@@ -352,6 +370,7 @@ class Sequential(Layer):
             is_plain = len({*map(id, places), *map(id, arrays)}) == len(places) + len(arrays) and all(
                 x.requires_grad for x in arrays if isinstance(x, Parameter)
             )
+            is_plain = is_plain and not any(_views_a_parameter(item) for x in places for item in vars(x).values())
             is_derived = any(has_own_forward(x) and not has_own_backward(x) for x in places)
             self._tape_check = edition(), is_plain and not is_derived
         return not self._tape_check[1]

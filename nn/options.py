@@ -29,7 +29,8 @@ class HasOptions:
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name[0] != "_" and isinstance(value, (*_PLAIN, list, tuple, dict, HasOptions, Parameter)):
+        is_option = name[0] != "_" and isinstance(value, (*_PLAIN, list, tuple, dict, HasOptions, Parameter))
+        if is_option or name in getattr(type(self), "buffers", ()):
             note_change()
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from ..devices.runtime.listening import unheard
@@ -25,9 +27,11 @@ def _view(item: Any) -> View | None:
 class _Watch:
     """Notices whether anything writes to a parameter's `.grad`."""
 
-    def __init__(self, parameter: Parameter) -> None:
+    def __init__(self, parameter: Parameter, is_repeat: bool) -> None:
         if not isinstance(parameter.grad, Matrix):
             parameter.grad = zeros_like(parameter)
+        #: A `backward` may add to `.grad`, so that of an earlier call must find it as this one did.
+        self._values = parameter.grad.copy() if is_repeat else None
         self._before, storage = parameter.grad, unwrap(parameter.grad).storage
         self._is_written = storage is None or storage.root.is_exposed
         if storage is not None:
@@ -39,7 +43,10 @@ class _Watch:
     def gradient(self, parameter: Parameter) -> Any:
         """None where `backward` has passed the parameter over, and so left the gradient of an earlier pass."""
         g = parameter.grad
-        return None if g is self._before and not self._is_written else g.copy() if isinstance(g, Matrix) else g
+        g = None if g is self._before and not self._is_written else g.copy() if isinstance(g, Matrix) else g
+        if self._values is not None:
+            parameter.grad = self._values
+        return g
 
 
 @contextmanager
@@ -55,17 +62,50 @@ def _thawed(parameters: Sequence[Parameter]) -> Iterator[None]:
             parameter.requires_grad = False
 
 
+#: A list or a dict, and its items at some time.
+Contents = tuple[Any, dict[Any, Any]]
+
+
+def _contents(parts: Sequence[object]) -> list[Contents]:
+    """Every place where a pass may keep things: attributes, and the containers and plain records among them."""
+    found: dict[int, Contents] = {}
+    pending: list[Any] = list(map(vars, parts))
+    while pending:
+        item = pending.pop()
+        item = (
+            getattr(item, "__dict__", None) if isinstance(item, SimpleNamespace) or is_dataclass(type(item)) else item
+        )
+        if isinstance(item, list | dict) and id(item) not in found:
+            found[id(item)] = item, (items := _items(item))
+            pending += items.values()
+        elif isinstance(item, tuple):
+            pending += item
+    return list(found.values())
+
+
+def _items(holder: Any) -> dict[Any, Any]:
+    return dict(holder if isinstance(holder, dict) else enumerate(holder))
+
+
 @contextmanager
-def _as_it_was(parts: Sequence[object], states: Sequence[dict[str, Any]]) -> Iterator[None]:
-    """A later call has replaced what this one kept in the attributes."""
-    latest = [{name: vars(part).get(name) for name in state} for part, state in zip(parts, states)]
-    for part, state in zip(parts, states):
-        vars(part).update(state)
+def _as_it_was(states: Sequence[Contents]) -> Iterator[None]:
+    """A later call has replaced what this one kept. A list of another length is a stack or a log, and is left alone."""
+    changes = [
+        (holder, key, old, latest[key])
+        for holder, items in states
+        if isinstance(holder, dict) or len(holder) == len(items)
+        for latest in [dict.fromkeys(items) | _items(holder)]
+        for key, old in items.items()
+        if latest[key] is not old
+    ]
+    for holder, key, old, _ in changes:
+        holder[key] = old
     try:
         yield
     finally:
-        for part, state, own in zip(parts, states, latest):
-            vars(part).update({name: value for name, value in own.items() if vars(part).get(name) is state[name]})
+        for holder, key, old, new in changes:
+            if _items(holder).get(key) is old:
+                holder[key] = new
 
 
 def as_one_step(
@@ -93,8 +133,8 @@ def as_one_step(
         output = trees.mapped(lambda item: copied(item, like), output)
 
     call = vars(parts[0])["_taped_calls"] = vars(parts[0]).get("_taped_calls", 0) + 1
-    states = [dict(vars(part)) for part in parts]
-    arrays = [(state, key) for state in states for key, x in state.items() if type(x) is Matrix]
+    states, is_repeat = _contents(parts), any(id(parts[0]) in tape.opaque for tape, _ in tapes)
+    arrays = [(state, key) for _, state in states for key, x in state.items() if type(x) is Matrix]
     results = list(map(_view, trees.leaves(output)))
     shapes = [view and view._replace(buffer=None) for view in (*inputs, *results)]  # type: ignore[arg-type]
     forms, outer = trees.mapped(lambda _: None, (given, output)), {id(tape) for tape, _ in tapes}
@@ -110,8 +150,8 @@ def as_one_step(
         earlier = [] if vars(parts[0])["_taped_calls"] == call else states
         for (state, key), kept in zip(arrays, found[len(incoming) :]):
             state[key] = state[key] if unwrap(state[key]) is _view(kept) else kept
-        with hiding(label, allowed), on_device(None), _as_it_was(parts, earlier), _thawed(parameters):
-            watches = list(map(_Watch, parameters))
+        with hiding(label, allowed), on_device(None), _as_it_was(earlier), _thawed(parameters):
+            watches = [_Watch(parameter, is_repeat) for parameter in parameters]
             returned = backward(trees.refilled(forms[1], incoming))
             to_parameters = [watch.gradient(parameter) for watch, parameter in zip(watches, parameters)]
         if not any(needs[: -len(parameters) or None]):
@@ -125,6 +165,7 @@ def as_one_step(
 
     lists: list[list[View | None]] = [[] for _ in tapes]
     for (tape, _), kept in zip(tapes, lists):
+        tape.opaque.add(id(parts[0]))
         tape.keep(kept, [unwrap(state[key]) for state, key in arrays])
     note(tapes, lists, len(inputs) + len(parameters), results, step)
     return output

@@ -20,7 +20,9 @@ from ..matrix.matrix import Matrix, Parameter, wrap
 from ..transforms import trees
 from ..transforms.gradients import tape
 from ..transforms.gradients.passes import Gradients, Pass, Source, device_of
+from . import observers
 from .converted import Converted
+from .description import BUILT_IN
 from .options import HasOptions
 
 
@@ -226,16 +228,26 @@ def _heard(forward: Callable[..., Any], owner: type) -> Callable[..., Any]:
         finally:
             _thread.entered, _thread.scope = entered, scope
 
+    extends_ours = not _is_ours(owner) and any(BUILT_IN.get(kind.__name__) is kind for kind in owner.__mro__)
+    work = observers.free_to_look(forward) if extends_ours else forward
+
     def run(self: HasForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if has_own_backward(owner) or id(self) in _thread.taping:
+        if _is_ours(owner):
+            return observers.noted(self, args, partial(choose, self, args, kwargs))
+        return choose(self, args, kwargs)
+
+    def choose(self: HasForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if has_own_backward(owner):
             return forward(self, *args, **kwargs)
+        if id(self) in _thread.taping:
+            return work(self, *args, **kwargs)
         # A plain caller may go on to call the `backward` of a built-in layer by hand, wherever that stands.
         is_wanted = not tape.thread.running or (listening.current.is_lenient and _is_ours(owner))
         if is_wanted and (not _is_ours(owner) or self._needs_tape()):
-            return self._on_own_tape(forward, args, kwargs)
+            return self._on_own_tape(work, args, kwargs)
         if self._taped_pass is not None:
             self._taped_pass = None
-        return forward(self, *args, **kwargs)
+        return work(self, *args, **kwargs)
 
     call.is_heard = True  # type: ignore[attr-defined]
     return call

@@ -85,6 +85,8 @@ class TrainingStep:
         self._last: tuple[Any, _Recording] | None = None
         self._layers: list[Layer] = []
         self._arrays: list[Matrix] = []
+        #: Buffers, each with its values before the step.
+        self._saved: list[tuple[Matrix, Matrix]] = []
         #: The shape of the last prediction, if that was one array.
         self.prediction_shape: Shape | None = None
         self.follow_model()
@@ -125,12 +127,20 @@ class TrainingStep:
     def __call__(self, x: Any, y: Any) -> tuple[Matrix, StepResult]:
         """Train on one batch. The loss is a Matrix of its own, so that only reading it waits."""
         x, y = as_batch(x, "the batch's inputs"), as_batch(y, "the batch's targets")
-        saved, loss = self._saved_buffers(), self._fill_gradients(x, y)
-        undo_if_skipped(saved, result := self._optimizer.step())
+        self._save_buffers()
+        loss = self._fill_gradients(x, y)
+        self._undo_if_skipped(result := self._optimizer.step())
         return loss, result
 
-    def _saved_buffers(self) -> list[tuple[Matrix, Matrix]]:
-        return [(x, x.copy()) for x in self._buffers] if self._buffers and self._optimizer.skip_nonfinite else []
+    def _save_buffers(self) -> None:
+        if self._last is None or self._last[0][1] is not edition():
+            self._buffers = buffers_of(self._model.layers().values())
+        self._saved = [(x, x.copy()) for x in self._buffers] if self._buffers and self._optimizer.skip_nonfinite else []
+
+    def _undo_if_skipped(self, result: StepResult) -> None:
+        """A step that the optimizer skips leaves the buffers as they were. Finding that out waits for the device."""
+        for array, before in self._saved if self._saved and result.skipped else ():
+            array[...] = before
 
     def _fill_gradients(self, x: Any, y: Any, first_row: int = 0) -> Matrix:
         # Layers' options are part of the recorded commands, so a change to one calls for a new recording.
@@ -197,9 +207,10 @@ class TrainingStep:
 
     def _forward_and_backward(self, shape: _Recording) -> Matrix:
         run = Pass(self.device)
+        run.tape.trusts_layers = True
         try:
             sources = [(parameter, source) for parameter in self._parameters if (source := run.parameter(parameter))]
-            with kept_in_place(self._layers), as_one_pass(self._layers, self.device):
+            with kept_in_place(self._layers, self._saved), as_one_pass(self._layers, self.device):
                 loss: Matrix = run.run(lambda: self._forward(shape))
                 set_gradients(run.pull(1.0, "the loss", is_last=True), sources)
         finally:
@@ -231,12 +242,6 @@ def check_optimizer(model: Layer, optimizer: Optimizer) -> None:
             f"optimizer: got one with the parameter {strangers[0]!r}, which is not the model's; "
             f"make it from model.parameters(), after any model.to(...) and after replacing a weight or a layer"
         )
-
-
-def undo_if_skipped(saved: list[tuple[Matrix, Matrix]], result: StepResult) -> None:
-    """A step that the optimizer skips leaves the buffers as they were. Finding that out waits for the device."""
-    for array, before in saved if saved and result.skipped else ():
-        array[...] = before
 
 
 def as_batch(data: Any, argument: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...kernels.dtypes import FLOAT64, FLOATS, arithmetic
+from . import listening
 from .view import View, no_float64
 
 
@@ -23,6 +24,7 @@ def check_number(
             number = number.item()
         if isinstance(number, bool) or not isinstance(number, numbers.Real):
             raise TypeError(f"{argument}: got {value!r}, expected a number")
+        listening.before_using(number, f"giving it as the option {argument}")
         number = float(number) if abs(number) < 2**1023 else math.nan  # type: ignore[operator]
     if not ((number > low if above else number >= low) and (number < high if below else number <= high)):
         lower = "" if low == -math.inf else f" {'above' if above else 'of at least'} {low:g}"

@@ -80,10 +80,13 @@ def before_leaving(view: View, action: str) -> None:
         listener.before_leaving(view, action)
 
 
-def before_using(number: Any) -> None:
-    """A float from `.item()` may remember the view that it was read from."""
-    if (view := getattr(number, "read_from", None)) is not None:
-        before_leaving(view, "computing with the number that .item() gave")
+def before_using(number: Any, action: str = "computing with the number that .item() gave") -> None:
+    """A float from `.item()` may remember the view that it was read from. This also looks into lists and tuples."""
+    if isinstance(number, list | tuple):
+        for item in number:
+            before_using(item, action)
+    elif (view := getattr(number, "read_from", None)) is not None:
+        before_leaving(view, action)
 
 
 def before_sharing(view: View, action: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...devices.interop.foreign import is_instance
 from ...devices.registry import open_device
-from ...devices.runtime import recording
+from ...devices.runtime import listening, recording
 from ...devices.runtime.memory import dense_copy, download, from_host
 from ...devices.runtime.view import ViewOwner, unwrap
 from ...kernels.dtypes import FLOAT64, SUPPORTED, Array, DType, is_bfloat16
@@ -54,6 +54,8 @@ def host_values(data: Any, dtype: DType | None, argument: str) -> Array:
     except (TypeError, ValueError) as error:
         raise ValueError(f"{argument}: cannot be read as an array of numbers: {error}") from None
     as_shape(array.shape, argument)
+    if listening.current.device is not None and array.dtype.kind == "f":
+        listening.before_using(data)
     check_real(array.dtype, argument, "" if isinstance(data, np.ndarray) else type(data).__name__)
     array = array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
     if dtype is None and array.dtype not in SUPPORTED:

@@ -1,6 +1,7 @@
 """Layers with only a forward pass, alone and among layers with a backward pass of their own."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -340,3 +341,91 @@ def test_16_bit_batch_norm_keeps_its_statistics_in_float32_and_loads_narrow_ones
     layer.load_state_dict(old)
     layer.load_state_dict(old | {"num_batches_tracked": np.array([7])})
     assert layer.num_batches_tracked.item() == 7
+
+
+class Cached(Scale):
+    def __init__(self):
+        super().__init__()
+        self.cache, self.stack = {"inner": [SimpleNamespace()]}, []
+
+    def forward(self, x):
+        self.cache["inner"][0].x, self.weight.grad = x, Matrix.zeros(3, **HERE)
+        self.stack.append(x)
+        return x * self.weight
+
+    def backward(self, gradient):
+        self.weight.grad += (gradient * (self.cache["inner"][0].x + self.stack.pop()) / 2).sum(0)
+        return gradient * self.weight
+
+
+def test_a_backward_of_ones_own_may_keep_values_in_containers_and_add_to_the_gradient():
+    models = Residual(Cached()), Residual(Scale())
+    assert len({tercet.checksum(tercet.grad(lambda model: model(X).sum())(model)) for model in models}) == 1
+    assert not models[0].inner.stack
+
+
+def test_a_transposed_tie_holds_going_backward_and_after_a_move():
+    model = nn.Sequential(linear(), linear())
+    model[1].weight = model[0].weight.T
+    model.backward(model(X) * 0 + 1)
+    expected = tercet.grad(lambda model: model(X).sum())(model)["0.weight"]
+    assert_close(model[0].weight.grad.numpy(), expected.numpy(), rtol=1e-14)
+    model[1].extra = model[0].weight[1:, 2]
+    model.to("cpu", "float32")[0].weight[...] = np.arange(9).reshape(3, 3)
+    assert (model[1].weight[0].tolist(), model[1].extra.tolist()) == ([0, 3, 6], [5, 8])
+
+
+def trained(act, make_loss=lambda model: nn.MSELoss()):
+    model = nn.Sequential(linear(), act, linear()).initialize(0)
+    optimizer = tercet.optim.SGD(model.parameters(), 0.1)
+    tercet.TrainingSession(model, make_loss(model), optimizer, record=False).run([(X, X)] * 2)
+    model.backward(model(X))
+    optimizer.step()
+    return tercet.checksum(model)
+
+
+def test_a_subclass_of_a_built_in_may_look_at_values_but_not_compute_with_them_on_the_host():
+    class Logging(nn.ReLU):
+        def forward(self, x):
+            self.seen = x.numpy(), np.asarray(y := super().forward(x)), float(y.max())
+            return y
+
+    class After(nn.ReLU):
+        def forward(self, x):
+            return super().forward(x) * float(x.max())
+
+    class Overwriting(nn.ReLU):
+        def forward(self, x):
+            y = super().forward(x)
+            y *= float(x.max())
+            return y
+
+    class Before(nn.ReLU):
+        def forward(self, x):
+            return super().forward(Matrix(x.numpy(), device="numpy"))
+
+    class StraightThrough(nn.ReLU):
+        def forward(self, x):
+            return Matrix(super().forward(x).numpy(), device="numpy")
+
+        def backward(self, g):
+            return super().backward(g)
+
+    assert trained(Logging()) == trained(StraightThrough()) == trained(nn.ReLU())
+    for kind in (After, Overwriting, Before):
+        with pytest.raises(TypeError, match="being differentiated"):
+            trained(kind())
+
+
+def test_a_loss_with_its_own_backward_may_report_a_penalty_in_a_session():
+    class Reporting(nn.MSELoss):
+        def __init__(self, model):
+            self._weight = model[0].weight
+
+        def forward(self, prediction, target):
+            return super().forward(prediction, target) + (self._weight**2).sum()
+
+        def backward(self):
+            return super().backward()
+
+    assert trained(nn.Tanh(), Reporting) == trained(nn.Tanh())

@@ -285,3 +285,35 @@ def test_masks_follow_from_the_step_however_often_a_dropout_runs(record):
             assert not np.any(model.last.weight.numpy() == before)
         found.append(values(model))
     assert found[0] == found[1]
+
+
+class Carries(nn.Layer):
+    buffers = ("state",)
+
+    def __init__(self, state):
+        self.last, self.state = linear(), state
+
+    def forward(self, x):
+        h, c = (0, 0) if self.state is None else self.state
+        y = self.last(x) + (h - c) / 10
+        self.state = tercet.stop_gradient((h + y.mean(), c + y.max()))
+        return y
+
+
+@pytest.mark.parametrize("record", [True, False])
+@pytest.mark.parametrize("start", [None, (Matrix.zeros((), device="numpy"),) * 2])
+def test_a_carried_state_may_start_as_nothing_or_as_one_array_and_be_reset(start, record):
+    ours, plain = Carries(start).initialize(0), Carries(start).initialize(0)
+    session_of(ours, record=record).run(
+        [(X, Y)] * 12, progress=lambda _, __, ___, step: step == 6 and setattr(ours, "state", start)
+    )
+    optimizer = session_of(plain).optimizer
+    for step in range(12):
+        plain.state = start if step == 6 else plain.state
+        optimizer.step(tercet.grad(lambda model: nn.MSELoss()(model(X), Matrix(Y, device="numpy")))(plain))
+    assert values(ours) == values(plain) and not (start and start[0].item())
+
+
+def test_ids_pass_whole_through_a_flatten():
+    session_of(nn.Sequential(nn.Flatten(), layer := Seen())).run([(np.array([[2**24 + 1]]), Y[:1])])
+    assert layer.ids.tolist() == [[2**24 + 1]]

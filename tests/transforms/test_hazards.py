@@ -169,6 +169,14 @@ def in_a_thread(x):
         lambda x: float(x[0]) * x[1],
         lambda x: x.sum().item(),
         lambda x: (2 * x[0].item() + 1) * x[1],
+        lambda x: np.exp(x[0].item()) * x[1],
+        lambda x: np.multiply(x[0].item(), x).sum(),
+        lambda x: (np.ones(2) * x[0].item() * x).sum(),
+        lambda x: (x * [x[0].item(), 1]).sum(),
+        lambda x: np.stack([x[0].item(), x[1]]).sum(),
+        lambda x: x.stats().mean * x[0],
+        lambda x: Matrix.normal(3, std=x[0], seed=0).sum(),
+        lambda x: tercet.nn.functional.scaled_dot_product_attention(*[x[None]] * 3, scale=x[0]).sum(),
         lambda x: np.median(x),
         lambda x: np.cbrt(x).sum(),
         lambda x: np.linalg.det(x * x[:, None]),
@@ -191,6 +199,7 @@ def test_a_way_out_of_the_tape_raises(function):
 def test_looking_is_allowed(capsys):
     def function(x):
         print(x, f"{x.sum():.1f}", x.stats().max, int(x[0]), x.argmax().numpy(), stop_gradient(x).numpy())
+        assert np.isfinite(x[0].item()) and np.sqrt(x[1].item()) > 1
         return x.sum() + np.median(stop_gradient(x))
 
     assert gradient(function, [1, 2]) == [1, 1] and "3.0 2.0 1 1 [1. 2.]" in capsys.readouterr().out

@@ -14,13 +14,13 @@ from ...kernels.dtypes import arithmetic
 from ...kernels.layout import Layout
 from ...matrix.matrix import Matrix, wrap
 from ...nn.description import options_of
-from ...nn.layer import Layer, place_rows
+from ...nn.layer import Layer, buffers_of, place_rows
 from ...nn.losses import Loss, share_of
 from ...optim.distributed.ranks import ranks_of
 from ...optim.optimizer import Optimizer
 from ...optim.result import StepResult
 from ..batches import arrays_of
-from ..step import TrainingStep, as_batch, undo_if_skipped
+from ..step import TrainingStep, as_batch
 from .communicator import Communicator
 
 _TARGETS = "the first batch's targets (give every rank the same data, and each takes its share)"
@@ -75,7 +75,7 @@ class ParallelStep(TrainingStep):
             place_rows(self._layers, self._rows)
         rows = self._rows
         samples = rows.stop - rows.start
-        saved = self._saved_buffers()
+        self._save_buffers()
         own = self._fill_gradients(x[rows], y[rows], rows.start).item() if samples else 0.0
         share = share_of(self._loss, y, rows)
         samples = 0 if share == 0 else samples
@@ -87,9 +87,9 @@ class ParallelStep(TrainingStep):
         result = self._optimizer.step(
             samples=samples, grad_scale=samples / sum(sizes) / share if share and samples else 1.0
         )
-        undo_if_skipped(saved, result)
-        if self._buffers:
-            self._ranks.broadcast(list(map(unwrap, self._buffers)))
+        self._undo_if_skipped(result)
+        if buffers := buffers_of(layer for layer in self._layers if layer.buffers):
+            self._ranks.broadcast(list(map(unwrap, buffers)))
         loss = allocate(self.device, self._number)
         with np.errstate(over="ignore"):
             self.device.write(loss.buffer, self._number.dtype.type(reduce(add, shares)).tobytes())

@@ -58,7 +58,7 @@ def custom_gradient(rule: Function) -> Callable[[Function], Function]:
             if not listening.tapes or not followers(
                 [unwrap(x) for x in trees.leaves([args, kwargs]) if isinstance(x, Matrix)]
             ):
-                with hiding(name, set()):
+                with hiding(name):
                     return function(*args, **kwargs)
             bound = inspect.signature(function).bind(*args, **kwargs)
             bound.apply_defaults()
@@ -79,7 +79,7 @@ def _call(function: Function, rule: Function, name: str, args: tuple[Any, ...], 
     for (tape, _), kept in zip(tapes, lists):
         tape.keep(kept, inputs)
     like = next(unwrap(x) for x in trees.leaves([args, options]) if isinstance(x, Matrix) and x.dtype in FLOATS)
-    with hiding(name, set()):
+    with hiding(name):
         outcome = trees.mapped(lambda item: copied(item, like), function(*stop_gradient(args), **options))
     results = [unwrap(item) if isinstance(item, Matrix) else None for item in trees.leaves(outcome)]
     forms = trees.mapped(lambda item: None if isinstance(item, Matrix) else item, (outcome, args))

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ...devices.runtime.listening import unheard
+import numpy as np
+
+from ...devices.runtime.listening import before_using, unheard
 from ...devices.runtime.view import View
 from . import steps
 from .rules import RULES
@@ -20,6 +22,19 @@ class Reading(float):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return float, (float(self),)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """NumPy's functions pass the memory on to a number, and refuse to make an array of it."""
+        if any(
+            hasattr(item, "__array_namespace__") and not isinstance(item, np.ndarray | np.generic) for item in inputs
+        ):
+            return NotImplemented
+        result = getattr(ufunc, method)(*(float(x) if type(x) is Reading else x for x in inputs), **options)
+        if isinstance(result, np.floating) and everywhere:
+            return _reading(float(result), self.read_from)
+        if isinstance(result, np.ndarray) and result.dtype.kind == "f":
+            before_using(self)
+        return result
 
 
 def _reading(value: Any, view: View) -> Any:

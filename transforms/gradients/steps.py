@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from ...devices.runtime import listening
@@ -32,7 +33,10 @@ def followers(views: Sequence[View | None]) -> list[tuple[Tape, list[Place | Non
 def _check_unseen(views: Sequence[View]) -> None:
     for view in views:
         for tape, allowed, name in thread.hidden:
-            if (variable := tape.variable_of(view.storage)) and view.storage.root not in allowed:  # type: ignore[union-attr]
+            if view.storage is None or (variable := tape.variable_of(view.storage)) is None:
+                continue
+            root = view.storage.root
+            if allowed is None or not (root in allowed or (tape.trusts_layers and root.is_trained)):
                 tape.fail(variable.sources, f"{name} uses a value that is being differentiated; pass it as an argument")
         # Any thread may read a Parameter.
         for tape in [*everywhere] if view.storage and not view.storage.root.is_trained else ():
@@ -50,7 +54,10 @@ def sources_of(places: Sequence[Place | None]) -> int:
 def refuse(views: Sequence[Any], message: str) -> None:
     """Raise if a tape follows any of them."""
     for tape, places in followers(list(map(_view, views))):
-        tape.fail(sources_of(places), message)
+        if thread.excused is None:
+            tape.fail(sources_of(places), message)
+        else:
+            thread.excused.append(partial(tape.fail, sources_of(places), message))
 
 
 def before_writing(view: View) -> None:
@@ -64,7 +71,7 @@ def before_writing(view: View) -> None:
 
 
 @contextmanager
-def hiding(name: str, allowed: set[Storage]) -> Iterator[None]:
+def hiding(name: str, allowed: set[Storage] | None = None) -> Iterator[None]:
     """Around a user's function that has a gradient of its own. It would miss that of anything else which it reads."""
     running, hidden = thread.running, thread.hidden
     thread.running, thread.hidden = (), (*hidden, *((tape, allowed, name) for tape in running))

@@ -38,8 +38,11 @@ class Step(NamedTuple):
 class _Thread(threading.local):
     #: Outermost first.
     running: tuple[Tape, ...] = ()
-    #: Tapes that must see nothing while a function with a gradient of its own runs, and what that may read.
-    hidden: tuple[tuple[Tape, set[Storage], str], ...] = ()
+    #: Tapes that must see nothing while a function with a gradient of its own runs, and, if it is a layer,
+    #: the parameters that it answers for.
+    hidden: tuple[tuple[Tape, set[Storage] | None, str], ...] = ()
+    #: While it is a list, refusals wait in it.
+    excused: list[Callable[[], None]] | None = None
 
 
 thread = _Thread()
@@ -58,6 +61,10 @@ class Tape:
         self.is_spent = False
         #: Parameters that it does not follow, and why reading one would give a wrong gradient.
         self.refuses: Callable[[Storage], str | None] | None = None
+        #: Whether a layer with a `backward` of its own may read others' parameters, as constants.
+        self.trusts_layers = False
+        #: The ids of such layers that have run.
+        self.opaque: set[int] = set()
         self.thread = threading.get_ident()
         self._variables: dict[Storage, Variable] = {}
         self._arguments: dict[Storage | None, list[View]] = {}
