@@ -8,7 +8,10 @@ import pytest
 import tercet
 import tercet.numpy as tnp
 from tercet import Matrix
+from tercet.devices.runtime.launch import launch
 from tercet.devices.runtime.listening import PRIMITIVES
+from tercet.devices.runtime.view import unwrap
+from tercet.kernels.skeletons import basic
 from tercet.transforms.gradients.rules import RULES
 from tests.backends import need
 from tests.transforms import operations
@@ -86,6 +89,14 @@ def test_against_pytorch(line):
 
 def test_every_primitive_has_a_rule():
     assert set(PRIMITIVES) == set(RULES)
+
+
+def test_a_launch_takes_keywords_while_a_tape_is_alive(device):
+    x = Matrix([1.0, 2.0], "float32", device)
+    _, pull = tercet.vjp(lambda x: x * x, x)
+    launch(basic.multiples(), [unwrap(counts := Matrix.empty(3, "int64", device))], scalars=[5], settings=())
+    assert counts.tolist() == [0, 5, 10]
+    assert pull(x)[0].tolist() == [2.0, 8.0]
 
 
 def test_every_function_is_in_the_table_or_has_no_gradient():

@@ -85,12 +85,12 @@ def _concatenate(run: Run, views: Sequence[View], axis: Any) -> Any:
     return step(run, views, backward)
 
 
-def _written_slots(definition: Definition, views: Sequence[View], *_: Any) -> Sequence[View]:
+def _written_slots(definition: Definition, views: Sequence[View], *_: Any, **__: Any) -> Sequence[View]:
     return [views[slot.index] for slot, _ in definition.outputs]
 
 
 @_rule(launch, _written_slots)
-def _launch(run: Run, definition: Definition, views: Sequence[View], *_: Any) -> Any:
+def _launch(run: Run, definition: Definition, views: Sequence[View], *_: Any, **__: Any) -> Any:
     """A kernel that no rule stands for."""
     written = _written_slots(definition, views)
     if not written or any(view.layout.dtype in FLOATS for view in written):
