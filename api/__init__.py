@@ -31,6 +31,8 @@ from .train.checksum import checksum
 from .train.session import TrainingSession
 from .transforms.gradients.calls import grad, hessian, jacobian, stop_gradient, value_and_grad, vjp
 from .transforms.gradients.custom import custom_gradient
+from .transforms.jit.function import jit
+from .transforms.scan.call import scan
 
 __version__ = "0.1.0"
 
@@ -58,6 +60,7 @@ __all__ = [
     "grad",
     "hessian",
     "jacobian",
+    "jit",
     "kernel",
     "list_devices",
     "load",
@@ -73,6 +76,7 @@ __all__ = [
     "read_weights",
     "save",
     "save_filters",
+    "scan",
     "set_num_threads",
     "softmax",
     "sqrt",

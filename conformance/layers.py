@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import nn
-from ..devices.runtime import recording
 from ..kernels.dtypes import Array, dtype_named
 from ..kernels.math.random import name_key, step_key
 from ..matrix.matrix import Matrix
+from ..transforms.jit.function import jit
 from .case import Case
 from .chains import chained_product
 from .floats import WIDE, computed_in, rounded, widened
@@ -286,16 +286,11 @@ def _replay(trial: Trial, dtype: str, *, is_stateful: bool) -> None:
         return x, work
 
     (x, eager), (recorded_x, work) = start(), start()
+    replay = jit(work)
     for step in range(4):
         x.copy_from(batch := ordinary(trial, dtype, x.shape))
         recorded_x.copy_from(batch)
-        if step == 0:
-            results = work()
-        elif step == 1:
-            replay, results = recording.record(trial.device, work)
-        if step:
-            replay()
-        for number, (got, array) in enumerate(zip(results, eager(), strict=True)):
+        for number, (got, array) in enumerate(zip(replay(), eager(), strict=True)):
             expected = array.numpy()
             trial.require(np.isfinite(widened(expected)).all(), f"result {number} of step {step} is not finite")
             trial.equal(f"result {number} of step {step}", got, expected)

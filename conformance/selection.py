@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.runtime import recording
 from ..kernels.dtypes import Array
 from ..matrix.namespace import selecting, sorting, ufuncs
+from ..transforms.jit.function import jit
 from .case import Case
 from .floats import computed_in
 from .samples import DTYPES, FLOATS, any_bits, edges, ordinary, tamed
@@ -89,23 +89,18 @@ def _sort(trial: Trial, dtype: str) -> None:
 
 
 def _replay(trial: Trial, dtype: str) -> None:
-    """A replay follows new indices. A bad one touches nothing, and raises at the next read."""
+    """A replay follows new indices. A bad one raises, and nothing is written."""
     expected, numbers = ordinary(trial, dtype, (7, 16)), np.array([6, 0, -1, 3])
-    x, rows = trial.put(expected, writable=True), trial.put(np.zeros_like(numbers), writable=True)
-    step, _ = recording.record(trial.device, lambda: ufuncs.add.at(x, rows, x[rows]))
-    for bad in ([], [7, -8, 2**40]):
-        numbers = numbers[: 4 - len(bad)]
-        rows.copy_from(np.array([*numbers, *bad], np.int64))
-        step()
-        np.add.at(expected, numbers, expected[numbers])
-        try:
-            x.numpy()
-        except IndexError as error:
-            trial.require(bad, f"a good index raised {error!r}")
-        else:
-            if bad:
-                raise Failure("a bad index in a replay raised nothing")
-        trial.equal(f"a replay with {len(bad)} bad indices", x, expected)
+    x, step = trial.put(expected, writable=True), jit(lambda x, rows: ufuncs.add.at(x, rows, x[rows]))
+    for rows in (numbers, numbers[::-1].copy(), numbers // 2):
+        step(x, trial.put(rows))
+        np.add.at(expected, rows, expected[rows])
+    try:
+        step(x, trial.put(np.array([6, 7, -8, 2**40])))
+    except IndexError:
+        trial.equal("the array after the replays", x, expected)
+    else:
+        raise Failure("a bad index in a replay raised nothing")
 
 
 def cases() -> Iterator[Case]:

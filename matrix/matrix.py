@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -570,12 +570,6 @@ def wrap(view: View) -> Matrix:
 
 def _unpickle(kind: type[Matrix], values: Array, device: Device) -> Matrix:
     return kind._of(from_values(device, values, None))
-
-
-def restore_gradients(pairs: Iterable[tuple[Parameter, Any]]) -> None:
-    """Give parameters gradients that they have had before, and that therefore need no check."""
-    for parameter, gradient in pairs:
-        parameter._grad = gradient
 
 
 def asmatrix(array: Any) -> Matrix:

@@ -1,26 +1,17 @@
-"""Buffers that a pass assigns to, as in `self.total = self.total + x`.
-
-A replay reads and writes the same memory each time, so the new values go into the old array. The first array may be
-the user's, or stand in two places, so the first assignment replaces it by one that a session may overwrite.
-"""
+"""A model's buffers across a session's step, which may write into them or assign them, as in `self.n = self.n + 1`."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakSet
 
-from ..devices.runtime.view import unwrap
 from ..kernels.dtypes import FLOATS
 from ..matrix.matrix import Matrix
 from ..transforms import trees
 from ..transforms.gradients.calls import stop_gradient
 from .layer import Layer
-from .options import members, note_change
-
-_owned: WeakSet[Any] = WeakSet()
+from .members import members
 
 
 def _slots(holder: Any, key: Any) -> Iterator[tuple[Any, Any, Any]]:
@@ -30,26 +21,38 @@ def _slots(holder: Any, key: Any) -> Iterator[tuple[Any, Any, Any]]:
         yield from _slots(value, inner)
 
 
+def _all_slots(layers: Iterable[Layer]) -> list[tuple[Any, Any, Any]]:
+    return [x for layer in layers for name in layer.buffers if name in vars(layer) for x in _slots(vars(layer), name)]
+
+
 def _arrays(layer: Layer, name: str) -> dict[str, Any]:
     return {key: item for key, item in members(vars(layer).get(name), name) if item is not None}
 
 
-def _owned_copy(item: Any, like: Any) -> Any:
-    if not isinstance(item, Matrix):
-        return item
-    copy = stop_gradient(item).astype((item if like is None else like).dtype)
-    _owned.add(unwrap(copy).storage)
-    return copy
+class SavedBuffers:
+    """The buffers as they are now, for a step that may be skipped."""
+
+    def __init__(self, layers: Iterable[Layer]) -> None:
+        self._slots = _all_slots(layers)
+        self._copies = [(x, x.copy()) for _, _, value in self._slots for x in _own_arrays(value)]
+
+    def restore(self) -> None:
+        for holder, key, value in self._slots:
+            holder[key] = value
+        for array, values in self._copies:
+            array[...] = values
+
+
+def _own_arrays(value: Any) -> list[Matrix]:
+    """Those in a list or a dict have slots of their own."""
+    return [] if isinstance(value, list | dict) else [x for x in trees.leaves(value) if isinstance(x, Matrix)]
 
 
 @contextmanager
-def kept_in_place(layers: Iterable[Layer], replaced: list[tuple[Matrix, Matrix]]) -> Iterator[None]:
-    """Around a step. Each array that takes an old one's place is added to `replaced`, with the old one."""
-    before = [(layer, name, _arrays(layer, name)) for layer in layers for name in layer.buffers]
-    slots = [slot for layer, name, _ in before if name in vars(layer) for slot in _slots(vars(layer), name)]
-    places = Counter(unwrap(array).storage for _, _, old in before for array in old.values())
-    free = {storage for storage, count in places.items() if count == 1 and storage in _owned}
-    writes, replacements = [], []
+def keeping_their_form(layers: Iterable[Layer]) -> Iterator[None]:
+    """Around a step. An array that is assigned gets the old one's dtype, and memory that nothing else uses."""
+    layers = [layer for layer in layers if layer.buffers]
+    before, slots = [(x, name, _arrays(x, name)) for x in layers for name in x.buffers], _all_slots(layers)
     try:
         yield
         for layer, name, old in before:
@@ -57,20 +60,18 @@ def kept_in_place(layers: Iterable[Layer], replaced: list[tuple[Matrix, Matrix]]
             changed = [key for key in old | new if new.get(key) is not old.get(key)]
             for key in changed if old else ():
                 _check_fit(new.get(key), old.get(key), f"the buffer {key!r} of {type(layer).__name__}")
-            if all(key in old and unwrap(old[key]).storage in free for key in changed):
-                writes += [(old[key], stop_gradient(new[key]).copy()) for key in changed]
-            else:
-                copies = {key: _owned_copy(item, old.get(key)) for key, item in members(vars(layer)[name], name)}
-                replacements.append((layer, name, trees.refilled(vars(layer)[name], list(copies.values()))))
-                replaced += [(copies[key], array) for key, array in old.items()]
-    finally:
+            copies = {id(new[key]): _own_copy(new[key], old.get(key)) for key in changed}
+            for holder, key, value in _slots(vars(layer), name) if changed else ():
+                if not isinstance(value, list | dict):
+                    holder[key] = trees.mapped(lambda item, copies=copies: copies.get(id(item), item), value)  # type: ignore[misc]
+    except BaseException:
         for holder, key, value in slots:
             holder[key] = value
-    for array, values in writes:
-        array[...] = values
-    for layer, name, value in replacements:
-        vars(layer)[name] = value
-        note_change()
+        raise
+
+
+def _own_copy(item: Any, like: Any) -> Any:
+    return stop_gradient(item).astype((item if like is None else like).dtype) if isinstance(item, Matrix) else item
 
 
 def _check_fit(new: Any, old: Any, label: str) -> None:

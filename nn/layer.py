@@ -10,7 +10,6 @@ from typing import Any, ClassVar, TypeVar
 
 from ..devices.protocol import Device
 from ..devices.registry import get_device
-from ..devices.runtime import listening
 from ..devices.runtime.checks import check_count, check_flag
 from ..devices.runtime.signals import Interrupts
 from ..devices.runtime.view import unwrap
@@ -19,10 +18,9 @@ from ..kernels.math.random import name_key, step_key
 from ..matrix.io.names import listed, misfit
 from ..matrix.io.stored import HasParameters, HasTraits, Traits, is_optional, traits_of
 from ..matrix.matrix import Matrix, Parameter, wrap
-from ..transforms.gradients import tape
 from .description import BUILT_IN, built_in, is_built_in, options_of
 from .functional.arrays import add_gradient, as_arguments
-from .options import edition, members, note_change
+from .members import members
 from .own_backward import as_one_step
 from .passes import HasForward, has_own_backward, has_own_forward
 
@@ -77,10 +75,6 @@ class Layer(HasForward, HasTraits, HasParameters):
         parts, parameters = list(self.layers().values()), list(self.parameters().values())
         return as_one_step(forward, self.backward, args, kwargs, parts, parameters, None)
 
-    def _may_follow(self, other: Layer) -> bool:
-        """Whether running this layer after the next one instead gives the same results for less work."""
-        return False
-
     def _declared_traits(self) -> Traits:
         # A subclass may have another `forward`, so what its base says of shapes need not hold.
         return self._TRAITS if is_built_in(self) else self._TRAITS._replace(output_shape=None)
@@ -99,11 +93,11 @@ class Layer(HasForward, HasTraits, HasParameters):
     def _place_rows(self, first: int, count: int) -> None:
         """Say which rows of a global batch the next passes get."""
 
-    def _begin_step(self) -> None:
+    def _begin_step(self, device: Device) -> None:
         """A session's step begins, in which this layer may run any number of times."""
 
-    def _end_step(self, device: Device | None) -> None:
-        """That step has ended on this device, or has failed."""
+    def _end_step(self) -> None:
+        """That step has ended, or has failed."""
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         if not inputs and named.keys() == {"x"} and "x" not in inspect.signature(self.forward).parameters:
@@ -198,7 +192,6 @@ class Layer(HasForward, HasTraits, HasParameters):
         """With False, freeze the parameters of this layer and of all inside it, and any BatchNorm's statistics."""
         for parameter in self.parameters().values():
             parameter.requires_grad = requires_grad
-        note_change()
         return self
 
     def train(self: Self, mode: bool = True) -> Self:
@@ -237,7 +230,6 @@ class Layer(HasForward, HasTraits, HasParameters):
         _keep_views([array for layer in layers for _, array in members(vars(layer))], copies)
         for layer, attributes in [(layer, _replaced(vars(layer), copies)) for layer in layers]:
             vars(layer).update(attributes)
-        note_change()
         return self
 
     def __repr__(self) -> str:
@@ -308,15 +300,13 @@ def place_rows(layers: Iterable[Layer], rows: slice) -> None:
 @contextmanager
 def as_one_pass(layers: Sequence[Layer], device: Device) -> Iterator[None]:
     """Around a step. The layers' random numbers move on once, however often each runs, so they follow from the step."""
-    ended = None
-    for layer in layers:
-        layer._begin_step()
     try:
+        for layer in layers:
+            layer._begin_step(device)
         yield
-        ended = device
     finally:
         for layer in layers:
-            layer._end_step(ended)
+            layer._end_step()
 
 
 def buffers_of(layers: Iterable[Layer]) -> list[Matrix]:
@@ -347,8 +337,6 @@ class Sequential(Layer):
     """Layers one after another: `Sequential(a, b)` names them "0" and "1", and `Sequential(fc=a, act=b)` as given."""
 
     _HOLDS_LAYERS = True
-    #: The edition for which it is known whether the layers can go backward one after another, and the answer.
-    _tape_check: tuple[object, bool] = None, False
 
     def __init__(self, /, *layers: Layer, **named: Layer) -> None:
         self._layers = {str(position): layer for position, layer in enumerate(layers)}
@@ -365,23 +353,23 @@ class Sequential(Layer):
 
     def _needs_tape(self) -> bool:
         """Without one, each layer keeps its own pass. That serves unless gradients have to be added up across them."""
-        if self._tape_check[0] is not edition():
+        places = list(self._layers.values())
+        if all(layer._is_leaf() for layer in places):
+            # This is asked at every call, and most chains need no walk.
+            arrays = held = [x for layer in places for x in vars(layer).values() if isinstance(x, Matrix)]
+        else:
             places, arrays = [layer for _, layer in self._layer_places()][1:], list(self.state_dict().values())
-            is_plain = len({*map(id, places), *map(id, arrays)}) == len(places) + len(arrays) and all(
-                x.requires_grad for x in arrays if isinstance(x, Parameter)
-            )
-            is_plain = is_plain and not any(_views_a_parameter(item) for x in places for item in vars(x).values())
-            is_derived = any(has_own_forward(x) and not has_own_backward(x) for x in places)
-            self._tape_check = edition(), is_plain and not is_derived
-        return not self._tape_check[1]
+            held = [item for layer in places for item in vars(layer).values()]
+            if any(has_own_forward(x) and not has_own_backward(x) for x in places):
+                return True
+        return (
+            len({*map(id, places), *map(id, arrays)}) < len(places) + len(arrays)
+            or not all(x.requires_grad for x in arrays if isinstance(x, Parameter))
+            or any(map(_views_a_parameter, held))
+        )
 
     def forward(self, x: Any) -> Any:
-        layers = list(self._layers.values())
-        # Nobody calls an inner layer's `backward` by hand there, so the order of the work is free.
-        for at in range(len(layers) - 1) if tape.thread.running and not listening.current.is_lenient else ():
-            if layers[at]._may_follow(layers[at + 1]):
-                layers[at : at + 2] = layers[at + 1], layers[at]
-        for layer in layers:
+        for layer in list(self._layers.values()):
             x = layer(x)
         return x
 
@@ -410,7 +398,6 @@ class Sequential(Layer):
         if not isinstance(layer, Layer):
             raise TypeError(f"layer {name}: got {layer!r}, expected a Layer such as ReLU()")
         self._layers[name] = layer
-        note_change()
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_layers", ()):

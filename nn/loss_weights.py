@@ -51,11 +51,12 @@ class DeviceCopy:
             return weights
         x, last = as_input(prediction, "prediction", None), self._last
         real = arithmetic(x.dtype)
+        if recording.current.recorder is not None:
+            return Matrix(weights, real, x.device)
         # A list may have changed in place.
         is_same = last is not None and last[0] is weights and not isinstance(weights, list)
         if last is None or not is_same or last[1].device is not x.device or last[1].dtype != real:
-            with recording.paused():
-                last = self._last = weights, Matrix(weights, real, x.device)
+            last = self._last = weights, Matrix(weights, real, x.device)
         return last[1]
 
     def __reduce__(self) -> tuple[Any, ...]:

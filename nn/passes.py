@@ -13,9 +13,10 @@ from copy import deepcopy
 from functools import cached_property, partial, wraps
 from typing import Any, ClassVar, NamedTuple
 
-from ..devices.runtime import listening
+from ..devices.runtime import listening, recording
 from ..devices.runtime.view import unwrap
 from ..kernels.dtypes import FLOATS
+from ..matrix.io.stored import Watched
 from ..matrix.matrix import Matrix, Parameter, wrap
 from ..transforms import trees
 from ..transforms.gradients import tape
@@ -23,7 +24,6 @@ from ..transforms.gradients.passes import Gradients, Pass, Source, device_of
 from . import observers
 from .converted import Converted
 from .description import BUILT_IN
-from .options import HasOptions
 
 
 class _Thread(threading.local):
@@ -106,10 +106,12 @@ def set_gradients(found: Gradients, parameters: list[tuple[Parameter, Source]]) 
 
 def forget_passes(items: Iterable[HasForward]) -> None:
     for item in items:
-        vars(item).pop("_taped_pass", None)
+        if item._taped_pass is not None:
+            item._taped_pass = None
 
 
-class HasForward(HasOptions):
+class HasForward(Watched):
+    _UNWATCHED = ("_taped_pass", "_taped_calls")
     _taped_pass: LastPass | None = None
     #: How many of the leading arguments of `forward` have gradients.
     _DIFFERENTIATED: ClassVar[int | None] = None
@@ -174,6 +176,9 @@ class HasForward(HasOptions):
         else:
             output, taped = self._taped(forward, args, kwargs, parameters)
         vars(self)["_taped_pass"] = last = LastPass(taped, parameters)
+        if recording.current.recorder is not None:
+            # A replay leaves no tape, and `backward` must not take an earlier pass for this one.
+            recording.current.recorder.after_each_call(partial(forget_passes, [self]))
         last.is_second = earlier is not None and earlier.scope is last.scope is not None
         return output
 

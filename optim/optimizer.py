@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeVar
 
+from ..devices.runtime import recording
 from ..devices.runtime.checks import check_count, check_flag, check_number
 from ..devices.runtime.signals import Interrupts
 from ..kernels.update.rules import Rule
 from ..matrix.io.names import by_name, check_collection, mismatched_names
-from ..matrix.io.stored import Checkpointed
+from ..matrix.io.stored import Checkpointed, Watched
 from . import state
 from .distributed.ranks import HasRanks, ranks_of
 from .options import COMMON, Group, merged, update_all
 from .result import StepResult
 from .schedules import Schedule, check_schedule
 from .step.coefficients import Conditions
+from .step.deferred import defer_step, read_while_traced
 from .step.norm import Limits
 from .step.parameters import ParameterEntry
 from .step.stepper import Stepper
@@ -58,7 +60,7 @@ def _stepper_for(rule: type[Rule], communicator: Any, shard_state: bool) -> Step
     return (ShardedStepper if shard_state else ParallelStepper)(rule, ranks_of(communicator))
 
 
-class Optimizer(Rule, Checkpointed):
+class Optimizer(Rule, Checkpointed, Watched):
     """Updates arrays in place, on the devices that own them. Subclass it to define an optimizer.
 
     `params` is a list of arrays, a dict of them by name, or a list of dicts with "params" and a group's options.
@@ -68,6 +70,8 @@ class Optimizer(Rule, Checkpointed):
 
     #: The rule's own options, with their defaults.
     defaults: ClassVar[Mapping[str, Any]] = {}
+    # A replay's step reads these for itself. The groups are watched, since a new one changes which arrays it writes.
+    _UNWATCHED = ("_defaults", "_conditions", "_schedule", "_stepper")
 
     def __init__(
         self,
@@ -144,6 +148,7 @@ class Optimizer(Rule, Checkpointed):
     @property
     def steps(self) -> int:
         """The steps applied so far; skipped ones do not count."""
+        read_while_traced(self, "steps")
         return self._stepper.steps
 
     @property
@@ -164,6 +169,7 @@ class Optimizer(Rule, Checkpointed):
         return self._groups[-1]
 
     def _add_groups(self, given: Iterable[Mapping[str, Any]]) -> None:
+        recording.forbid("giving parameters to an optimizer")
         owner, groups, added = type(self).__name__, [], []
         names: dict[str, None] = {}
         for options in map(dict, given):
@@ -187,6 +193,8 @@ class Optimizer(Rule, Checkpointed):
         The gradients arrive multiplied by `grad_scale`, and are never written to.
         With a communicator they are means over this rank's `samples`; without that count the ranks weigh the same.
         """
+        if recording.active and recording.current.recorder is not None:
+            return self._step_later(Optimizer.step, (), grads, grad_scale=grad_scale, samples=samples)
         conditions, stepper = self._conditions, self._stepper
         if type(grad_scale) is not float or grad_scale != 1.0:
             conditions = Conditions(
@@ -202,6 +210,18 @@ class Optimizer(Rule, Checkpointed):
             gradients, conditions, None if samples is None else check_count(samples, "samples", 0, 2**40)
         )
 
+    def _step_later(
+        self, method: Callable[..., StepResult], before: tuple[Any, ...], grads: Any, **options: Any
+    ) -> StepResult:
+        """In a traced function. Each replay then calls `method(*before, self, gradients, **options)`."""
+        gradients, parameters = self._gradient_list(grads), self._stepper.parameters
+        if len(gradients) != len(parameters):
+            raise ValueError(f"grads: got {len(gradients)}, expected {len(parameters)}, one for each parameter")
+        return defer_step(method, (*before, self), parameters, gradients, options)
+
+    def _watched_parts(self) -> Iterable[Any]:
+        return [parameter.array for parameter in self._stepper.parameters]
+
     def zero_grad(self) -> None:
         """Set the `.grad` of every parameter that has one to None."""
         for parameter in self._stepper.parameters:
@@ -214,10 +234,12 @@ class Optimizer(Rule, Checkpointed):
         Arrays are NumPy copies or, with `copy=False`, read-only Matrix views that change with the next step.
         Sharded state is gathered into copies, so all ranks must call this.
         """
+        recording.forbid("reading an optimizer's state")
         return state.export(self._stepper, self._groups, self._conditions, self.schedule, check_flag(copy, "copy"))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take over a `state_dict`, options included, matching parameters by name; or raise and change nothing."""
+        recording.forbid("loading an optimizer's state")
         conditions, schedule, write = state.prepare_load(
             self._stepper, self._groups, self._defaults, self.check, self.schedule, state_dict
         )
@@ -226,6 +248,7 @@ class Optimizer(Rule, Checkpointed):
             write()
 
     def _saving(self) -> AbstractContextManager[bool]:
+        recording.forbid("saving an optimizer")
         self._stepper.settle(self._conditions)
         return self._stepper.saving()
 
@@ -276,6 +299,8 @@ class Optimizer(Rule, Checkpointed):
         return self._groups[0][name]
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("max_grad_norm", "skip_nonfinite", "schedule"):
+            recording.forbid(f"setting an optimizer's {name} (do that between calls)")
         if name[0] == "_" or hasattr(type(self), name):
             object.__setattr__(self, name, value)
         elif name in self.__dict__.get("_defaults", ()):
@@ -295,6 +320,12 @@ class Optimizer(Rule, Checkpointed):
 def parameters_of(optimizer: Optimizer) -> dict[str, Any]:
     """The arrays that it updates, by its own names for them."""
     return {parameter.name: parameter.array for parameter in optimizer._stepper.parameters}
+
+
+def step_later(
+    optimizer: Optimizer, method: Callable[..., StepResult], owner: object, grads: Any, **options: Any
+) -> StepResult:
+    return optimizer._step_later(method, (owner,), grads, **options)
 
 
 def is_sharded(optimizer: Optimizer) -> bool:

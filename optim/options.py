@@ -9,6 +9,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, TypeAlias
 
+from ..devices.runtime import recording
 from ..devices.runtime.checks import check_betas, check_flag, check_number
 from ..kernels.dtypes import DTypes, as_dtype
 
@@ -103,6 +104,7 @@ class Group(Mapping[str, Any]):
         self.names = names
 
     def _changed(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        recording.forbid("setting an optimizer's option (do that between calls, or give it a schedule)")
         options = merged(self._options, changes, self._owner)
         for name in _FIXED:
             if options[name] != self._options[name]:
@@ -118,6 +120,8 @@ class Group(Mapping[str, Any]):
         self.update({name: value})
 
     def __getitem__(self, name: str) -> Any:
+        if recording.current.recorder is not None:
+            recording.current.recorder.depend(f"the optimizer's {name}", partial(self.__getitem__, name))
         return self._options[name]
 
     def __iter__(self) -> Iterator[str]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ..devices.runtime import recording
 from ..devices.runtime.checks import check_count, check_number
 from ..devices.runtime.signals import Interrupts
 from ..matrix.io.names import mismatched_names
-from .optimizer import Optimizer
+from .optimizer import Optimizer, step_later
 from .result import StepResult
+from .step.deferred import read_while_traced
 
 _LEAST, _MOST = 2.0**-64, 2.0**64
 
@@ -42,6 +44,7 @@ class LossScaler:
     @property
     def scale(self) -> float:
         """The factor for the next loss. Reading it waits for the last step's verdict."""
+        read_while_traced(self, "scale")
         self._in_use = self._settle()
         return self._in_use
 
@@ -59,6 +62,8 @@ class LossScaler:
 
     def step(self, optimizer: Optimizer, grads: Any = None, *, samples: int | None = None) -> StepResult:
         """Step with the gradients divided by what `scale` last gave, and skip on overflow whatever the setting."""
+        if recording.current.recorder is not None:
+            return step_later(optimizer, LossScaler.step, self, grads, samples=samples)
         if id(optimizer) in self._unsettled:
             self._settle()
         # The scaler has to hear of every step that is taken.

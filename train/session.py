@@ -17,7 +17,6 @@ from ..matrix.io.stored import loading
 from ..matrix.matrix import Matrix
 from ..nn.layer import Layer
 from ..nn.losses import Loss
-from ..nn.options import edition
 from ..optim.distributed.ranks import ranks_of
 from ..optim.optimizer import Optimizer, check_parallel, is_sharded
 from ..optim.result import StepResult
@@ -77,8 +76,8 @@ class TrainingSession:
         self.user_data: Any = None
         self._records = check_flag(record, "record")
         self._train = self._new_step()
-        #: The edition of the layers' options, and the layers that were then in evaluation inside a training model.
-        self._resting: tuple[object, list[Layer]] = None, []
+        #: The layers that were last in evaluation inside a training model.
+        self._resting: list[Layer] = []
         self._note_modes()
         self._is_shape_given = input_shape is not None
         self._is_closed = self._is_running = self._should_stop = False
@@ -121,8 +120,8 @@ class TrainingSession:
         return True
 
     def _note_modes(self) -> None:
-        if self.model.training and self._resting[0] is not edition():
-            self._resting = edition(), [layer for layer in self.model.layers().values() if not layer.training]
+        if self.model.training:
+            self._resting = [layer for layer in self._train.layers if not layer.training]
 
     # Running
 
@@ -308,7 +307,7 @@ class TrainingSession:
     def _take_step(self, x: Any, y: Any) -> None:
         if not self.model.training:
             self.model.train()
-            for layer in self._resting[1]:
+            for layer in self._resting:
                 layer.training = False
         self._note_modes()
         with self._lock:

@@ -14,13 +14,14 @@ from ...kernels.ir.evaluate import host_array
 from ...kernels.layout import Layout
 from ...kernels.skeletons import basic
 from ..protocol import Buffer, Device
-from . import faults, listening, recording
+from . import listening, recording
 from .host import HostDevice
 from .launch import launch
 from .listening import primitive, unheard
 from .view import View, allocate
 
 _ARENA_ALIGNMENT = 64
+_READING = "reading a value to the host (to choose by a value, write np.where; to see one, return it)"
 _C_FLOATS: dict[Any, Any] = {FLOAT32: ctypes.c_float, FLOAT64: ctypes.c_double}
 
 
@@ -63,14 +64,14 @@ def dense_copy(source: View, dtype: np.dtype[Any] | None = None) -> View:
 
 
 def _before_reading(view: View, action: str) -> None:
-    recording.forbid(action)
-    if faults.unread:
-        faults.raise_any(view.device)
+    if recording.active:
+        recording.forbid(action)
+        recording.check_written([view])
 
 
 def as_host_array(view: View) -> Array:
     """A NumPy array that shares a view of host memory."""
-    _before_reading(view, "sharing memory with NumPy (write tercet.numpy.sin for np.sin, and so on)")
+    _before_reading(view, "handing an array to NumPy (keep to the functions that tercet.numpy has)")
     view.device.synchronize()
     array = host_array(view.buffer.address, view.layout, view.buffer.handle)
     array.flags.writeable = view.writeable
@@ -87,7 +88,7 @@ def writer(device: Device, buffer: Buffer, nbytes: int) -> Callable[[bytes], obj
 
 def download(view: View) -> Array:
     listening.before_leaving(view, "copying it to the host")
-    _before_reading(view, "reading to the host")
+    _before_reading(view, _READING)
     out = np.empty(view.layout.shape, view.layout.dtype)
     if out.size > 1 and view.device.info.memory == "host":
         out[...] = as_host_array(view)
@@ -99,7 +100,7 @@ def download(view: View) -> Array:
 
 def read_number(view: View) -> Any:
     """The only element. A training step reads its loss, for which going through NumPy takes five times as long."""
-    _before_reading(view, "reading to the host")
+    _before_reading(view, _READING)
     kind = _C_FLOATS.get(view.layout.dtype)
     if kind and type(view.device).read is HostDevice.read:
         view.device.synchronize()
@@ -107,11 +108,20 @@ def read_number(view: View) -> Any:
     return unheard(download, view).item()
 
 
+def reader(view: View) -> Callable[[], Any]:
+    """`read_number` for one place that is read again and again."""
+    if type(view.device).read is HostDevice.read:
+        return host_array(view.buffer.address, view.layout, view.buffer.handle).item
+    return partial(read_number, view)
+
+
 @primitive
 def upload(target: View, array: Array) -> None:
     """Copy a host array of the view's shape and dtype into it."""
-    recording.forbid("copying from the host (make constants and indices beforehand, or with tercet.numpy.arange)")
     if array.size == 0:
+        return
+    if recording.active and recording.current.recorder is not None:
+        recording.current.recorder.upload(target, array)
         return
     if not target.layout.is_dense and target.device.info.memory == "host":
         as_host_array(target)[...] = array

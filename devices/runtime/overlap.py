@@ -12,10 +12,13 @@ from types import SimpleNamespace
 import numpy as np
 
 from ...kernels.dtypes import Array
+from ...kernels.layout import Layout
 from .view import View
 
 _PAIRWISE_LIMIT = 16
 _SOLVER_WORK = 100_000
+#: An address from which no offset reaches zero.
+_FAR = 1 << 60
 _extent = lru_cache(maxsize=1024)(attrgetter("extent"))
 
 
@@ -40,28 +43,33 @@ def same_elements(a: View, b: View) -> bool:
     )
 
 
-def _phantom(view: View) -> Array:
-    """An array with the view's addresses, for NumPy's overlap solver only: it must never be read."""
-    size = view.layout.dtype.itemsize
+def _phantom(layout: Layout, address: int) -> Array:
+    """An array with these addresses, for NumPy's overlap solver only: it must never be read."""
+    size = layout.dtype.itemsize
     interface = {
         "version": 3,
-        "data": (view.buffer.address + 4096, True),
+        "data": (address, True),
         "typestr": f"|V{size}",
-        "shape": view.layout.shape,
-        "strides": tuple(stride * size for stride in view.layout.strides),
+        "shape": layout.shape,
+        "strides": tuple(stride * size for stride in layout.strides),
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
+@lru_cache(maxsize=1024)
+def layouts_overlap(a: Layout, b: Layout, shift: int) -> bool:
+    """Where the second starts so many bytes after the first. Strides too tangled to solve count as overlapping."""
+    try:
+        return bool(np.shares_memory(_phantom(a, _FAR), _phantom(b, _FAR + shift), _SOLVER_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
 def overlaps(a: View, b: View) -> bool:
-    """Exact, except that strides too tangled to solve quickly count as overlapping."""
     (a_low, a_high), (b_low, b_high) = byte_range(a), byte_range(b)
     if max(a_low, b_low) >= min(a_high, b_high) or address_space(a) != address_space(b):
         return False
-    try:
-        return bool(np.shares_memory(_phantom(a), _phantom(b), _SOLVER_WORK))  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
+    return layouts_overlap(a.layout, b.layout, b.buffer.address - a.buffer.address)
 
 
 def find_overlap(views: Sequence[View]) -> tuple[int, int] | None:

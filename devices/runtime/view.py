@@ -78,11 +78,19 @@ def allocate(device: Device, layout: Layout) -> View:
     return new_view(device, device.allocate(nbytes or 1), layout)
 
 
+#: `recording.py` puts a function here for as long as any thread records.
+on_allocation: list[Callable[[View], None]] = []
+
+
 def new_view(device: Device, buffer: Buffer, layout: Layout) -> View:
     """Of memory that has just been allocated."""
     storage = Storage()
     storage.layout, storage.address = layout, buffer.address
-    return _new(View, (device, buffer, layout, True, storage))
+    view = _new(View, (device, buffer, layout, True, storage))
+    if on_allocation:
+        for hear in on_allocation[:1]:
+            hear(view)
+    return view
 
 
 def layout_of(dtype: DType, shape: Sequence[int], byte_strides: Sequence[int] | None, address: int) -> Layout:

@@ -8,17 +8,13 @@ from functools import cache
 from pathlib import Path
 
 from ..dtypes import BOOL, FLOAT32, DType
-from ..ir.graph import Value, is_rare
+from ..ir.graph import Value, is_rare, is_zero
 from .dialects import DIALECTS, SPELLINGS, WRAPPING, literal, value_type
 
 
 @cache
 def _c_file(name: str) -> str:
     return (Path(__file__).parent / "c" / name).read_text(encoding="utf-8")
-
-
-def is_zero(node: Value) -> bool:
-    return node.op == "const" and not any(node.detail.tobytes())
 
 
 class Printer:

@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from ..dtypes import BOOL, INT32
-from ..ir.graph import Value, constant
+from ..ir.graph import Value, constant, is_zero
 from ..ir.trace import Slot, Stream
 from .dialects import SPELLINGS, WRAPPING, stored_type, value_type
-from .render import Printer, is_zero
+from .render import Printer
 
 _SLOW = ("sqrt", "div")
 _LAST_STAGE = 3
@@ -44,8 +44,11 @@ def _type(node: Value) -> str:
 
 
 def _shifts_by_16(node: Value, op: str) -> bool:
-    # The tracer masks every count.
-    return node.op == op and (count := node.args[1].args[0]).op == "const" and count.detail == 16
+    if node.op != op:
+        return False
+    # The tracer masks every count, and only in a fused kernel is that worked out beforehand.
+    count = node.args[1].args[0] if node.args[1].op == "and" else node.args[1]
+    return count.op == "const" and bool(count.detail == 16)
 
 
 class VectorLoop:

@@ -309,6 +309,10 @@ def fma(a: Value, b: Value, c: Value) -> Value:
     return Value("fma", a.dtype, (a, b, c))
 
 
+def is_zero(node: Value) -> bool:
+    return node.op == "const" and not any(node.detail.tobytes())
+
+
 def is_rare(node: Value) -> bool:
     return node.op == "select" and node.detail is RARE
 

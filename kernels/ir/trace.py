@@ -23,6 +23,8 @@ class Slot:
     def __init__(self, index: int, dtype: DType) -> None:
         self.index = index
         self.dtype = dtype
+        #: The dtype of what a load gives, before it is widened.
+        self.raw_type = arithmetic(raw_dtype(dtype))
         #: What the kernel writes, already narrowed.
         self.stored: Value | None = None
 
@@ -39,7 +41,7 @@ class Stream(Slot):
 
     def __init__(self, index: int, dtype: DType) -> None:
         super().__init__(index, dtype)
-        self.raw = Value("load", arithmetic(raw_dtype(dtype)), detail=self)
+        self.raw = Value("load", self.raw_type, detail=self)
 
     def load(self) -> Value:
         return widen(self.raw, self.dtype)
@@ -51,12 +53,14 @@ class Table(Slot):
     def load(self, index: Operand, mask: Value | None = None) -> Value:
         """Where `mask` is false the result is 0, and element 0 is read instead of `index`."""
         offset = cast(unify(index if mask is None else where(mask, index, 0))[0], INT64)
-        raw = Value("gather", arithmetic(raw_dtype(self.dtype)), (offset,), self)
+        raw = Value("gather", self.raw_type, (offset,), self)
         return widen(raw if mask is None else where(mask, raw, 0), self.dtype)
 
 
 class Trace:
     """Collects a kernel's arrays and run-time values, in the order in which a launch supplies them."""
+
+    most_arrays = MAX_ARRAYS
 
     def __init__(self) -> None:
         self.slots: list[Slot] = []
@@ -110,7 +114,7 @@ class Trace:
         return peak
 
     def _next_slot(self) -> int:
-        if len(self.slots) == MAX_ARRAYS:
+        if len(self.slots) == self.most_arrays:
             raise TraceError(f"a kernel may take and return {MAX_ARRAYS} arrays in all, and this one has more")
         return len(self.slots)
 

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..ir.trace import Packer, Stream, Trace
+from ..ir.graph import Value, ordered
+from ..ir.trace import Packer, Slot, Stream, Trace
 from ..kernel import Kernel, Launch, Schedule
 from ..layout import Layout
+
+#: What a launch does with an array. Where it may leave some elements as they are, it does both.
+READS, WRITES = 1, 2
 
 
 class PlannedLaunch(NamedTuple):
@@ -31,6 +36,27 @@ class Definition(ABC):
         #: The cache of `launch`, by device. It is kept here so that it goes when the definition or the device does.
         self.plans: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
         self._kernels: dict[tuple[tuple[bool, ...], bool], Kernel] = {}
+
+    @cached_property
+    def nodes(self) -> list[Value]:
+        return ordered(self._roots())
+
+    def _roots(self) -> list[Value]:
+        """Everything that the kernel computes with."""
+        return [*(value for _, value in self.outputs), *([] if self.trace.skip is None else [self.trace.skip])]
+
+    def _special_access(self) -> dict[Slot, int]:
+        """That which the nodes and the outputs do not show."""
+        return {}
+
+    @cached_property
+    def access(self) -> tuple[int, ...]:
+        """For each slot."""
+        read, special = {node.detail for node in self.nodes if node.op in ("load", "gather")}, self._special_access()
+        return tuple(
+            READS * (slot in read) | WRITES * (slot.stored is not None) | special.get(slot, 0)
+            for slot in self.trace.slots
+        )
 
     def kernel(self, strided: tuple[bool, ...] | None = None, variant: bool = False) -> Kernel:
         """There is one for each pattern of dense and strided streams, and for each of the skeleton's variants."""

@@ -17,10 +17,10 @@ from ..dtypes import FLOAT32, FLOAT64, Array, DType, arithmetic
 from ..ir.convert import widen
 from ..ir.evaluate import Evaluator, raw_array, raw_dtype
 from ..ir.graph import Value, cast, ordered
-from ..ir.trace import Stream, Trace
+from ..ir.trace import Slot, Stream, Trace
 from ..kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
 from ..layout import Layout
-from .base import Definition, PlannedLaunch
+from .base import READS, Definition, PlannedLaunch
 from .map import PER_JOB, Leaves, access, frequencies
 
 _JOB_WORDS = 11
@@ -76,6 +76,9 @@ class Contract(Definition):
         epilogue(trace, self.sum)
         super().__init__(trace)
 
+    def _special_access(self) -> dict[Slot, int]:
+        return dict.fromkeys(self.factors, READS)
+
     def _new_kernel(self, strided: tuple[bool, ...], variant: bool) -> Kernel:
         return _ContractKernel(self, strided, variant)
 
@@ -129,7 +132,7 @@ class _ContractKernel(Kernel):
         self._contract = definition
         self._strided = strided
         self._is_heavy = is_heavy
-        self._nodes = ordered(value for _, value in definition.outputs)
+        self._nodes = definition.nodes
         super().__init__(any(node.dtype == FLOAT64 for node in [*self._nodes, *ordered(definition.widened)]))
 
     def source(self, dialect: str, schedule: Schedule) -> str:

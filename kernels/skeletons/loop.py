@@ -7,20 +7,20 @@ write a place that another uses. So there are no atomics, and the result is the 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..codegen.dialects import stored_type
+from ..codegen.dialects import stored_type, value_type
 from ..codegen.render import Printer
 from ..dtypes import FLOAT64, INT64, Array
 from ..ir.convert import narrow
-from ..ir.evaluate import Evaluator, raw_array
+from ..ir.evaluate import Evaluator, gather, raw_array
 from ..ir.graph import Value, ordered
-from ..ir.trace import Table, Trace
+from ..ir.trace import Slot, Table, Trace
 from ..kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule
 from ..layout import Layout
-from .base import Definition, PlannedLaunch
+from .base import READS, WRITES, Definition, PlannedLaunch
 from .map import CHUNK, Leaves, declare_arrays
 
 #: The most steps of a task in one launch on a GPU. Drivers end longer loops, and llvmpipe does so silently.
@@ -30,6 +30,16 @@ _EVALUATOR_ELEMENTS = 1 << 18
 
 #: Runs a whole launch with NumPy's own functions, from the addresses, the number of tasks and the int64 scalars.
 Shortcut = Callable[[Sequence[int], int, list[int]], None]
+
+
+class Carried(NamedTuple):
+    """An element that a loop of one task keeps in a register: it is loaded before the steps and stored after them."""
+
+    table: Table
+    offset: int
+    #: A variable for what a load would give at the start of a step, and the same at the step's end.
+    before: Value
+    after: Value
 
 
 class LoopTrace(Trace):
@@ -45,6 +55,9 @@ class LoopTrace(Trace):
         #: A hint: an array, and the offset of columns that a later step will use. It need not be in range.
         self.prefetch: tuple[Table, Value] | None = None
         self.writes: list[tuple[Table, Value, Value]] = []
+        self.carried: list[Carried] = []
+        #: The loads that no write changes and that are always in range, so that they can come before the steps.
+        self.fixed: set[Value] = set()
 
     def write(self, table: Table, offset: Value, value: Value) -> None:
         self.writes.append((table, offset, narrow(value, table.dtype)))
@@ -62,6 +75,15 @@ class Loop(Definition):
         """The evaluator pays Python's cost at each step, so a loop with few tasks and many steps needs a shortcut."""
         super().__init__(trace)
         self.shortcut = shortcut
+
+    def _roots(self) -> list[Value]:
+        trace = self.trace
+        written = [value for _, offset, stored in trace.writes for value in (offset, stored)]
+        return [*(x for x in (trace.stop, trace.skip) if x is not None), *written, *(x.after for x in trace.carried)]
+
+    def _special_access(self) -> dict[Slot, int]:
+        tables = [table for table, _, _ in self.trace.writes] + [each.table for each in self.trace.carried]
+        return dict.fromkeys(tables, READS | WRITES)
 
     def _new_kernel(self, strided: tuple[bool, ...], variant: bool) -> Kernel:
         return _LoopKernel(self, variant)
@@ -87,7 +109,7 @@ class _LoopKernel(Kernel):
         self._trace, self._shortcut = (trace := definition.trace), definition.shortcut
         self._exits = [(x, word) for x, word in ((trace.stop, "break"), (trace.skip, "continue")) if x is not None]
         self._written = [value for _, offset, stored in trace.writes for value in (offset, stored)]
-        self._nodes = ordered([*(condition for condition, _ in self._exits), *self._written])
+        self._nodes = definition.nodes
         super().__init__(any(node.dtype == FLOAT64 for node in self._nodes))
 
     def source(self, dialect: str, schedule: Schedule) -> str:
@@ -97,7 +119,7 @@ class _LoopKernel(Kernel):
         by_step: set[Value] = set()
         by_column: set[Value] = set()
         for node in nodes:
-            if node.op in ("variable", "gather") or not by_step.isdisjoint(node.args):
+            if (node.op in ("variable", "gather") and node not in trace.fixed) or not by_step.isdisjoint(node.args):
                 by_step.add(node)
             if node is trace.column or not by_column.isdisjoint(node.args):
                 by_column.add(node)
@@ -110,6 +132,13 @@ class _LoopKernel(Kernel):
         holes = {
             "arrays": declare_arrays(trace.slots, ()),
             "per_job": printer.declare(node for node in nodes if node not in by_step),
+            "before_steps": [
+                f"{value_type(x.before.dtype)} {x.before.detail} = a{x.table.index}[{x.offset}];" for x in trace.carried
+            ],
+            "after_steps": [
+                f"a{x.table.index}[{x.offset}] = ({stored_type(x.table.dtype)}){x.before.detail};"
+                for x in trace.carried
+            ],
             "per_step": per_step
             + printer.declare(node for node in nodes if node in left)
             + [f"FETCH_COLUMNS(a{table.index}, {printer.name(offset)})" for table, offset in hints],
@@ -117,13 +146,14 @@ class _LoopKernel(Kernel):
             + [
                 printer.store(f"a{table.index}[{printer.name(offset)}]", stored_type(table.dtype), value)
                 for table, offset, value in trace.writes
-            ],
+            ]
+            + [f"{x.before.detail} = {printer.name(x.after)};" for x in trace.carried],
         }
         defines = {
             "FLOAT64": self.needs_float64,
             "GROUP": GROUP_SIZE[schedule],
             "ARRAYS": len(trace.slots),
-            "HAS_STEPS": trace.step in by_step,
+            "HAS_STEPS": trace.step in by_step or bool(trace.carried),
             "IN_SIXTEENS": self._in_sixteens and dialect == "c",
             "HAS_COLUMNS": trace.has_columns,
         }
@@ -134,9 +164,13 @@ class _LoopKernel(Kernel):
         if self._shortcut is not None:
             self._shortcut(addresses, tasks, np.frombuffer(scalars, INT64).tolist())
             return
-        leaves, body = Leaves(trace, (), addresses, scalars), Evaluator(self._written)
+        leaves, body = (
+            Leaves(trace, (), addresses, scalars),
+            Evaluator([*self._written, *(x.after for x in trace.carried)]),
+        )
         exits = [(Evaluator([condition]), word) for condition, word in self._exits]
         variables: dict[Any, Any] = {trace.column: np.arange(columns)}
+        variables |= {x.before: gather(addresses[x.table.index], x.table.dtype, x.offset) for x in trace.carried}
         leaves.variables = variables
         for first in range(0, tasks, slab := max(_EVALUATOR_ELEMENTS // columns, 1)):
             running = np.arange(first, min(first + slab, tasks))[:, None]
@@ -152,6 +186,9 @@ class _LoopKernel(Kernel):
                     results = body(leaves)
                     for (table, _, _), offsets, values in zip(trace.writes, results[::2], results[1::2]):
                         _store(addresses[table.index], table, *np.broadcast_arrays(offsets, values))
+                    variables |= zip((x.before for x in trace.carried), results[len(self._written) :])
+        for table, offset, before, _ in trace.carried:
+            _store(addresses[table.index], table, *np.broadcast_arrays(offset, variables[before]))
 
 
 def _store(address: int, table: Table, offsets: Array, values: Array) -> None:

@@ -18,7 +18,7 @@ from ..ir.graph import Value, is_rare, ordered
 from ..ir.trace import BLOCK, Slot, Stream, Table, Trace
 from ..kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
 from ..layout import Layout
-from .base import Definition, PlannedLaunch
+from .base import READS, Definition, PlannedLaunch
 
 #: Elements that one group handles.
 CHUNK = 4096
@@ -30,7 +30,7 @@ PER_JOB, PER_RUN, PER_ELEMENT = range(3)
 
 
 class Operands(NamedTuple):
-    """One tensor's part in a launch: a layout for each stream, all of one shape, and the job's settings."""
+    """One tensor's part in a launch: a layout for each stream, and the job's settings."""
 
     layouts: Sequence[Layout]
     settings: tuple[int, ...] = ()
@@ -64,11 +64,10 @@ def access(verb: str, stream: Stream, strided: bool, widened: bool = False) -> s
 
 
 class Map(Definition):
-    """Its streams all have one shape. The settings of a launch are those that the trace declares."""
+    """Its streams all have one size, and pair up in C order. A launch has the settings that the trace declares."""
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
-        self.nodes = ordered([*(value for _, value in self.outputs), *([] if trace.skip is None else [trace.skip])])
         #: Whether results depend on the logical index, so that elements must be visited in C order.
         self.is_positional = bool(trace.peaks) or any(node is trace.start for node in self.nodes)
         self._first_output = next(n for n, stream in enumerate(self.streams) if stream.stored is not None)
@@ -76,6 +75,9 @@ class Map(Definition):
     @cached_property
     def evaluator(self) -> Evaluator:
         return Evaluator([value for _, value in self.outputs])
+
+    def _special_access(self) -> dict[Slot, int]:
+        return {slot: READS for slot, _ in self.outputs if self.trace.skip is not None or isinstance(slot, Table)}
 
     def _new_kernel(self, strided: tuple[bool, ...], variant: bool) -> Kernel:
         return _MapKernel(self, strided)
@@ -92,8 +94,9 @@ class Map(Definition):
             size = layouts[0].size
             if size == 0:
                 continue
-            if not self.is_positional and not layouts[self._first_output].is_dense:
-                order = layouts[self._first_output].memory_order
+            first = layouts[self._first_output]
+            if not self.is_positional and not first.is_dense and all(x.shape == first.shape for x in layouts):
+                order = first.memory_order
                 layouts = [layout.permuted(order) for layout in layouts]
             strided = tuple([not layout.is_dense for layout in layouts])
             walks = walk_words([layout for layout, flag in zip(layouts, strided) if flag], 2 + len(settings))

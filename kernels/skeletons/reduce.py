@@ -62,6 +62,11 @@ def keep(trace: Trace, totals: Totals) -> None:
         trace.table(total.dtype).store(total)
 
 
+def lanes_for(length: int) -> int:
+    """The lanes past these would hold only the identity."""
+    return min(_LANES, 1 << max(length - 1, 3).bit_length())
+
+
 def count_chunks(length: int) -> int:
     return max(1, -(-length // CHUNK))
 
@@ -86,6 +91,9 @@ class Reduce(Definition):
         finish(self.total)
         super().__init__(trace)
 
+    def _roots(self) -> list[Value]:
+        return [*self.loaded, *self.combined, *super()._roots()]
+
     def _new_kernel(self, strided: tuple[bool, ...], variant: bool) -> Kernel:
         return _ReduceKernel(self, strided, variant)
 
@@ -106,7 +114,8 @@ class Reduce(Definition):
             order = (*range(kept, kept + axes), *range(kept))
             turned = [layout.permuted(order) for layout in layouts]
             # Where rows lie side by side in memory, SIMD lanes and neighbouring work-items take neighbouring rows.
-            across = rows >= 4 and length > 1 and 0 < abs(turned[0].walk()[0][1]) < abs(layouts[0].walk()[0][1])
+            at = next((at for at, layout in enumerate(layouts) if not layout.may_repeat_elements), 0)
+            across = rows >= 4 and length > 1 and 0 < abs(turned[at].walk()[0][1]) < abs(layouts[at].walk()[0][1])
             # So do very short rows, which would leave most lanes idle.
             across |= schedule == "cpu" and rows >= 32 and 1 < length <= 16
             walked = turned if across and schedule == "cpu" else layouts
@@ -136,8 +145,7 @@ class _ReduceKernel(Kernel):
         self._strided = strided
         self._across = across
         self._results = [value for _, value in definition.outputs]
-        nodes = ordered([*definition.loaded, *definition.combined, *self._results])
-        super().__init__(any(node.dtype == FLOAT64 for node in nodes))
+        super().__init__(any(node.dtype == FLOAT64 for node in definition.nodes))
 
     def source(self, dialect: str, schedule: Schedule) -> str:
         reduce, printer = self._reduce, Printer(dialect)
@@ -223,7 +231,7 @@ class _ReduceKernel(Kernel):
             result[:, : values.shape[1]] = values
             return result
 
-        lanes = min(_LANES, 1 << max(chunk - 1, 3).bit_length())
+        lanes = lanes_for(chunk)
         blocks = []
         for values, identity in zip(loaded, reduce.identity):
             by_chunk = padded(padded(values, chunk, identity.detail).reshape(-1, chunk), lanes, identity.detail)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...devices.interop import dlpack
+from ...devices.runtime import recording
 from ...devices.runtime.listening import before_leaving, before_sharing
 from ...devices.runtime.memory import as_host_array, dense_copy, download
 from ...devices.runtime.view import View
@@ -16,6 +17,7 @@ def _cuda_index(view: View) -> int | None:
 
 
 def _check_shareable(view: View) -> None:
+    recording.forbid("handing an array to another library")
     if not view.writeable:
         raise BufferError(f"the Matrix is read-only, which libraries for device {view.device} ignore; share a .copy()")
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeGuard
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeGuard
 
 from ...devices.runtime.view import View
 from ...kernels.dtypes import Array, DType
@@ -75,6 +75,21 @@ class HasTraits:
 
     def _declared_traits(self) -> Traits:
         raise NotImplementedError
+
+
+class Watched:
+    """One of Tercet's own objects into which `jit` looks, as it does into a user's, to see whether it has changed."""
+
+    #: The attributes on which no trace depends.
+    _UNWATCHED: ClassVar[tuple[str, ...]] = ()
+
+    def _watched_parts(self) -> Iterable[Any]:
+        """What lies behind those attributes and does matter."""
+        return ()
+
+
+def watched_in(item: object) -> tuple[Iterable[Any], tuple[str, ...]]:
+    return (item._watched_parts(), item._UNWATCHED) if isinstance(item, Watched) else ((), ())
 
 
 class HasParameters:

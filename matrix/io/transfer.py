@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...devices.interop.foreign import is_device_array, is_instance, mark_written, view_of
 from ...devices.protocol import Device
+from ...devices.runtime import listening, recording
 from ...devices.runtime.checks import check_same_device, check_writeable
 from ...devices.runtime.listening import primitive
 from ...devices.runtime.memory import copy, dense_copy, download, fill, from_host, upload
@@ -32,7 +35,11 @@ def from_view(device: Device, source: View, dtype: DType | None) -> View:
 
 @primitive
 def move(device: Device, source: View, dtype: DType | None) -> View:
-    return from_values(device, download(source), dtype)
+    if recording.current.recorder is None:
+        return from_values(device, download(source), dtype)
+    check_dtype(device, dtype := source.layout.dtype if dtype is None else dtype, "dtype")
+    _copy_between(target := allocate(device, Layout.dense(dtype, source.layout.shape)), source)
+    return target
 
 
 def _check_readable(source: View, argument: str, *, is_converted: bool) -> None:
@@ -69,8 +76,16 @@ def _copy_between(target: View, source: View) -> None:
     """Between views of one size, on any devices."""
     if target.device.info is source.device.info:
         assign(target, indexing.reshape(source, target.layout.shape))
+    elif recording.current.recorder is not None:
+        listening.before_leaving(source, "copying it to the host")
+        listening.before_writing(target)
+        recording.current.recorder.defer(recording.HostCall(_transfer), [source], [target])
     else:
         upload(target, convert_on_host(download(source), target.layout.dtype).reshape(target.layout.shape))
+
+
+def _transfer(views: Sequence[View]) -> Callable[[], None]:
+    return partial(_copy_between, *views[::-1])
 
 
 def _raw_bytes(candidate: object) -> memoryview | None:

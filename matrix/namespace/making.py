@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from ...devices.registry import get_device
-from ...devices.runtime import recording
 from ...kernels.dtypes import BOOL, FLOAT64, FLOATS, INT64, arithmetic, as_dtype
 from .. import functions
 from ..matrix import DeviceName, Matrix, wrap
@@ -129,10 +128,7 @@ def linspace(
         values, step = np.linspace(
             start, stop, num, endpoint, retstep=True, dtype=None if is_float else as_dtype(dtype)
         )
-        with recording.paused():
-            constant = Matrix(values, dtype, device)
-        # Each replay gets fresh values, which it may overwrite.
-        result = constant.copy()
+        result = Matrix(values, dtype, device)
     return (result, step) if retstep else result
 
 

@@ -131,7 +131,7 @@ class Operation(ABC):
             safe = [safe_from(item, outs) if type(item) is View else item for item in operands]
             if not all(map(is_, safe, operands)):
                 return self(safe, outs)
-        plan.run(device, [item.buffer for item in (*operands, *results) if type(item) is View], scalars)
+        plan.submit(device, [item for item in (*operands, *results) if type(item) is View], scalars)
         return results
 
 

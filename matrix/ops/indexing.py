@@ -5,26 +5,22 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...devices.interop.foreign import view_of
 from ...devices.protocol import Device
-from ...devices.runtime import faults, recording
+from ...devices.runtime import recording
 from ...devices.runtime.checks import check_same_device
 from ...devices.runtime.launch import launch
 from ...devices.runtime.listening import primitive
-from ...devices.runtime.memory import copy, dense_copy, from_host
+from ...devices.runtime.memory import copy, dense_copy, from_host, reader
 from ...devices.runtime.view import View, ViewOwner, allocate
 from ...kernels.dtypes import INT64, INTEGERS, promote
-from ...kernels.ir.graph import Operand, where
-from ...kernels.ir.trace import Trace
 from ...kernels.layout import Layout, Shape
 from ...kernels.skeletons import basic
-from ...kernels.skeletons.map import Map
 from . import reductions
 from .operands import check_dtype, result_device
 from .values import MAX_AXES, as_shape, is_whole
@@ -123,19 +119,8 @@ def reshape(view: View, wanted: Any) -> View:
         shape = tuple(size // known if length == -1 else length for length in shape)
     if -1 in shape or math.prod(shape) != size:
         raise ValueError(f"shape: got {wanted!r}, which cannot hold the {size} elements of shape {view.layout.shape}")
-    dense = Layout.dense(view.layout.dtype, shape)
-    if view.layout.is_dense:
-        return view.reshaped(dense)
-    runs, strides = iter(view.layout.walk()), []
-    left, stride = 1, 1
-    for length in reversed(shape):
-        if left == 1 and length > 1:
-            left, stride = next(runs)
-        if left % length:
-            return dense_copy(view).reshaped(dense)
-        strides.append(stride)
-        left, stride = left // length, stride * length
-    return view.reshaped(dense._replace(strides=tuple(reversed(strides))))
+    layout = view.layout.reshaped(shape)
+    return view.reshaped(layout) if layout else dense_copy(view).reshaped(Layout.dense(view.layout.dtype, shape))
 
 
 def without_leading_ones(values: View, rank: int) -> View:
@@ -166,34 +151,21 @@ def whole_numbers(index: Any, near: View | None, low: int, end: int, argument: s
     check_same_device(view, argument, near or view, "the Matrix")
     if view.layout.dtype not in INTEGERS:
         raise IndexError(f"{argument}: got dtype {view.layout.dtype}, expected {INTEGERS}")
-
-    def leave_on_device() -> None:
-        record = faults.record_on(view.device)
-        launch(
-            _noting_fault(), [*reductions.limits_on_device(view), *(sliced(record, n) for n in range(4))], [low, end]
-        )
-
-    if view.layout.size:
-        recording.outside_replay(lambda: _check_range(*reductions.limits(view), low, end, argument), leave_on_device)
+    if view.layout.size and (recorder := recording.current.recorder) is not None:
+        recorder.check(recording.HostCall(_range_check, (low, end, argument)), *reductions.limits_on_device(view))
+    elif view.layout.size:
+        _check_range(*reductions.limits(view), low, end, argument)
     return view
+
+
+def _range_check(views: Sequence[View], low: int, end: int, argument: str) -> Callable[[], None]:
+    least, most = map(reader, views)
+    return lambda: _check_range(least(), most(), low, end, argument)
 
 
 def _check_range(least: int, most: int, low: int, end: int, argument: str) -> None:
     if least < low or most >= end:
         raise IndexError(f"{argument}: got {least if least < low else most}, expected values from {low} to {end - 1}")
-
-
-@cache
-def _noting_fault() -> Map:
-    """Streams: the least and the greatest index, and the words of the device's record. Scalars: the range."""
-    trace = Trace()
-    least, most = (trace.stream(INT64).load() for _ in range(2))
-    record, low, end = [trace.stream(INT64) for _ in range(4)], trace.scalar(INT64), trace.scalar(INT64)
-    is_first = ((least < low) | (most >= end)) & (record[0].load() == 0)
-    fault: list[Operand] = [1, where(least < low, least, most), low, end]
-    for word, value in zip(record, fault):
-        word.store(where(is_first, value, word.load()))
-    return Map(trace)
 
 
 def counting(device: Device, count: int, step: int = 1) -> View:

@@ -12,7 +12,7 @@ import numpy as np
 from ...devices.interop.foreign import is_instance, mark_written, view_of
 from ...devices.protocol import Device
 from ...devices.reproducible import WithoutGemm
-from ...devices.runtime import listening
+from ...devices.runtime import listening, recording
 from ...devices.runtime.checks import check_same_device, check_writeable
 from ...devices.runtime.memory import dense_copy, from_host
 from ...devices.runtime.overlap import overlaps, same_elements
@@ -52,6 +52,8 @@ def gather_operands(name: str, items: Sequence[Any], outs: Sequence[Any] = ()) -
             item = item[()]
         if isinstance(item, np.generic):
             as_dtype(item.dtype, argument=label)
+            if recording.current.recorder is not None:
+                recording.current.recorder.from_numpy()
         elif isinstance(item, numbers.Integral):
             item = item if isinstance(item, bool) else int(item)
         elif isinstance(item, numbers.Real):

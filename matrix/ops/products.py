@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...devices.protocol import Device
+from ...devices.protocol import Buffer, Command, Device, DeviceError
 from ...devices.runtime import recording
 from ...devices.runtime.checks import check_same_device
 from ...devices.runtime.launch import LaunchPlan, prepare
@@ -18,12 +19,28 @@ from ...kernels.dtypes import DType, promote
 from ...kernels.ir.graph import Value
 from ...kernels.ir.trace import Trace
 from ...kernels.layout import Layout, Shape
+from ...kernels.skeletons.base import READS, WRITES
 from ...kernels.skeletons.contract import Contract, split_depth
 from . import arithmetic, reductions
 from .operands import broadcast_shapes, check_dtype, check_out, result_device
 
 #: Below this many multiply-adds a vendor's library does not make up for the cost of calling it.
 _VENDOR_PRODUCTS = 1 << 28
+
+
+class _VendorProduct(recording.Task):
+    access = WRITES, READS, READS
+
+    def commands(self, device: Device, arrays: Sequence[tuple[Buffer, Layout]], values: Sequence[Any]) -> list[Command]:
+        if (command := device.gemm(*arrays)) is None:
+            raise DeviceError(f"device {device} has declined a product that it had accepted for the same layouts")
+        return [command]
+
+    def __str__(self) -> str:
+        return "the vendor's product"
+
+
+_VENDOR = _VendorProduct()
 
 
 @cache
@@ -71,10 +88,10 @@ def _multiply(product: _Product, a: View, b: View, out: View, bias: View | None 
     if plan is None:
         return out
     if partials is None:
-        plan.run(device, [view.buffer for view in (a, b, out, bias) if view is not None])
+        plan.submit(device, [view for view in (a, b, out, bias) if view is not None])
         return out
     sums = allocate(device, partials)
-    plan.run(device, (a.buffer, b.buffer, sums.buffer))
+    plan.submit(device, (a, b, sums))
     # A bias joins the sum before that is rounded to the result's dtype.
     stored = out.layout.dtype if bias is None else partials.dtype
     (total,) = reductions.reduce(reductions.partial_products(partials.dtype, stored), [sums], (0,))
@@ -133,16 +150,19 @@ def matmul(a: View, b: View, out: View | None = None) -> View:
         check_out("matmul", out, layout.shape, layout.dtype)
     elif plan and partials is None and not is_large and nbytes <= device.info.max_buffer:
         # For a small product the rest of this function would be a tenth of the time.
-        buffer = device.allocate(nbytes)
-        if not plan.run_again((a.buffer.address, b.buffer.address, buffer.address, b"")):
-            plan.run(device, (a.buffer, b.buffer, buffer))
-        return new_view(device, buffer, layout)
+        result = new_view(device, device.allocate(nbytes), layout)
+        if not plan.run_again((a.buffer.address, b.buffer.address, result.buffer.address, b"")):
+            plan.submit(device, (a, b, result))
+        return result
     if out is not None and out.layout == layout and not overlaps(out, a) and not overlaps(out, b):
         result = out
     else:
         result = allocate(device, layout)
     if is_large and (vendor := device.gemm(*[(x.buffer, x.layout) for x in (result, a, b)])):
-        recording.submit(device, vendor)
+        if recording.current.recorder is None:
+            vendor()
+        else:
+            recording.current.recorder.add(_VENDOR, device, (result, a, b))
     else:
         result = _multiply(product, a, b, result)
     if out is not None and result is not out:

@@ -46,7 +46,7 @@ def _rounded_down(value: Value, half: DType) -> Value:
 
 def _key(seed: Any, is_normal: bool) -> int:
     if seed is None:
-        recording.forbid("drawing fresh random numbers")
+        recording.forbid("drawing random numbers with no seed (pass them in as an argument)")
     return random.step_key(secrets.randbits(63) if seed is None else check_count(seed, "seed"), is_normal)
 
 

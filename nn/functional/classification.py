@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from typing import Any
 
 from ...devices.runtime import recording
@@ -30,18 +31,29 @@ _unless_ignored = kernel(lambda label, ignored: where(label == ignored, 0, label
 _count = kernel(lambda label, ignored, one: where(label == ignored, 0, one), reduce="sum")
 
 
+class Checked(Matrix):
+    """Labels that are known to be in range. Checking them on a device would wait for it."""
+
+    __slots__ = ()
+
+    @classmethod
+    def sharing(cls, labels: Matrix) -> Checked:
+        return cls._of(unwrap(labels))
+
+
 def _check_labels(labels: Matrix, classes: int, ignored: int) -> None:
-    try:
-        whole_numbers(labels, None, 0, classes, "target")
+    if type(labels) is Checked:
         return
-    except IndexError:
-        # Most batches have no ignored label, and are spared this kernel.
-        labels = _unless_ignored(labels, ignored)
-    whole_numbers(labels, None, 0, classes, "target")
+    # Most batches have no ignored label, and are spared a kernel. A recording cannot tell yet.
+    if recording.current.recorder is None:
+        with suppress(IndexError):
+            whole_numbers(labels, None, 0, classes, "target")
+            return
+    whole_numbers(_unless_ignored(labels, ignored), None, 0, classes, "target")
 
 
 def _counted(term: Any, label: Any, classes: Any, ignored: Any) -> Any:
-    # A replayed step cannot raise, so there a label out of range makes the loss NaN.
+    # A replay raises only after this has run. Until then a label out of range makes the loss NaN.
     return where(label == ignored, 0, where((label < 0) | (label >= classes), math.nan, term))
 
 
@@ -113,7 +125,7 @@ def _over_classes(
         soft = f" for labels, or floats of shape {prediction.shape}" if has_scores else ""
         raise ValueError(f"target: got shape {target.shape}, expected {x.shape[:-1]}{soft}")
     as_dtype(target.dtype, INTEGERS, "target")
-    recording.outside_replay(lambda: _check_labels(target, classes, ignored))
+    _check_labels(target, classes, ignored)
     log_p, labels = log_softmax(wide(x)) if has_scores else wide(x), target[..., None]
     if reduction == "mean" and weight is None and not smoothing:
         return _plain_mean(x, log_p, labels, ignored, has_scores)

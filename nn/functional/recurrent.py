@@ -9,9 +9,9 @@ from ...devices.runtime.checks import check_shape
 from ...devices.runtime.view import unwrap
 from ...kernels.layout import Shape
 from ...matrix.matrix import Matrix
-from ...matrix.namespace.joining import stack
 from ...matrix.namespace.ufuncs import sigmoid, tanh
 from ...matrix.user_kernel import kernel
+from ...transforms.scan.call import scan_with
 from .arrays import as_input, as_operands, wide
 from .linear import linear
 
@@ -100,11 +100,7 @@ def as_state(cell: Cell, hx: Any, like: Matrix, shape: Shape) -> State:
 def run_through(cell: Cell, x: Matrix, state: State, weights: Weights, *, reverse: bool) -> tuple[State, Matrix]:
     """The last state and every output, for a wide (steps, batch, features) input."""
     projected, step = cell.prepare(x, _widened(weights))
-    outputs = []
-    for row in projected[::-1] if reverse else projected:
-        state, output = step(state, row)
-        outputs.append(output)
-    return state, stack(outputs[::-1] if reverse else outputs)
+    return scan_with(step, state, projected, None, reverse, True)
 
 
 def _one_step(cell: Cell, x: Any, hx: Any, weight_ih: Any, weight_hh: Any, biases: Sequence[Any]) -> State:

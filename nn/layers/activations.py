@@ -12,7 +12,6 @@ from ..description import built_in
 from ..functional.activations import check_approximation
 from ..functional.arrays import input_of
 from ..layer import Layer
-from .pooling import MaxPool2d
 
 
 class _KeepsShape(Layer):
@@ -25,10 +24,6 @@ class ReLU(_KeepsShape):
 
     def forward(self, x: Matrix) -> Matrix:
         return functional.relu(input_of(self, x))
-
-    def _may_follow(self, other: Layer) -> bool:
-        # A window with no positive value gives zero and passes no gradient, whichever of its values wins.
-        return type(self) is ReLU and type(other) is MaxPool2d
 
 
 @built_in

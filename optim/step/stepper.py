@@ -148,7 +148,7 @@ class Stepper:
         self._has_guards = True
 
     def _check_parameters(self) -> None:
-        recording.forbid("an optimizer's step")
+        recording.forbid("the step of a PyTorch optimizer")
         if not self._has_guards:
             self._make_guards()
         if self._foreign:

@@ -72,11 +72,11 @@ class ParallelStep(TrainingStep):
             self._count, self._rows = count, self._communicator.share(count, self._model)
         else:
             # Again, because a callback may have shared out a batch of its own.
-            place_rows(self._layers, self._rows)
+            place_rows(self.layers, self._rows)
         rows = self._rows
         samples = rows.stop - rows.start
         self._save_buffers()
-        own = self._fill_gradients(x[rows], y[rows], rows.start).item() if samples else 0.0
+        own = self._fill_gradients(x[rows], y[rows]).item() if samples else 0.0
         share = share_of(self._loss, y, rows)
         samples = 0 if share == 0 else samples
         own *= samples / count if share is None else share
@@ -88,7 +88,7 @@ class ParallelStep(TrainingStep):
             samples=samples, grad_scale=samples / sum(sizes) / share if share and samples else 1.0
         )
         self._undo_if_skipped(result)
-        if buffers := buffers_of(layer for layer in self._layers if layer.buffers):
+        if buffers := buffers_of(layer for layer in self.layers if layer.buffers):
             self._ranks.broadcast(list(map(unwrap, buffers)))
         loss = allocate(self.device, self._number)
         with np.errstate(over="ignore"):

@@ -115,9 +115,11 @@ class Pass:
             self._results, [x and Matrix.ones(x.layout.shape, x.layout.dtype, x.device) for x in views]
         )
 
-    def pull(self, gradients: Any, name: str, *, is_last: bool = False, is_strict: bool = False) -> Gradients:
+    def pull(
+        self, gradients: Any, name: str, *, is_last: bool = False, is_strict: bool = False, totals: Totals | None = None
+    ) -> Gradients:
         """From a gradient, or None, for each result. If it `is_strict`, each must have its result's dtype."""
-        totals, given = Totals(), set()
+        totals, given = totals or Totals(), set()
         with on_device(self.tape.device):
             for (label, g), result in zip(trees.matching(gradients, self._results, name), trees.leaves(self._results)):
                 if g is not None and result.view is not None and result.view.layout.dtype in FLOATS:

@@ -31,11 +31,10 @@ class Snapshots:
 
     def of_exposed(self, view: View) -> View:
         """Another library may write to this memory unseen. A loop that keeps it unchanged still needs one copy only."""
-        # No Python runs in a replay, so nothing can change it there.
-        if recording.identity() is not None:
-            return view
         earlier = self._copies.get(key := (view.storage, view.buffer.address, view.layout))
-        if earlier is not None and not (view.device.info.memory == "host" and _are_equal(earlier, view)):
+        # A recording has no values to compare yet, and drops the copies that turn out not to be needed.
+        can_compare = view.device.info.memory == "host" and recording.current.recorder is None
+        if earlier is not None and not (can_compare and _are_equal(earlier, view)):
             del self._copies[key]
         return self.of(view)
 

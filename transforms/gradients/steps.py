@@ -81,6 +81,17 @@ def hiding(name: str, allowed: set[Storage] | None = None) -> Iterator[None]:
         thread.running, thread.hidden = running, hidden
 
 
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Around work for which the caller notes a step, whatever it turns out to read."""
+    running, hidden, thread.running, thread.hidden = thread.running, thread.hidden, (), ()
+    inside, listening.current.is_inside = listening.current.is_inside, False
+    try:
+        yield
+    finally:
+        thread.running, thread.hidden, listening.current.is_inside = running, hidden, inside
+
+
 def step(
     work: Callable[[], Any],
     inputs: Sequence[Any],

@@ -70,7 +70,8 @@ class Tape:
         self._arguments: dict[Storage | None, list[View]] = {}
         self._kept: dict[Storage, list[tuple[list[View | None], int]]] = {}
         self._snapshots = Snapshots()
-        self._recording = recording.identity()
+        #: The recording that its steps are part of, if any.
+        self._recorder = recording.current.recorder
         self._self = weakref.ref(self)
         listening.tapes.add(id(self))
 
@@ -104,6 +105,10 @@ class Tape:
             if source == INPUT:
                 self._arguments.setdefault(_memory_of(view), []).append(view)
         return self._place(self._variables[view.storage], view)
+
+    def follows(self, storage: Storage) -> bool:
+        """Under this very name."""
+        return storage in self._variables
 
     def variable_of(self, storage: Storage | None) -> Variable | None:
         while storage is not None:
@@ -177,8 +182,8 @@ class Tape:
             self.close()
             self.fail(ANY, "the weights or the values of the forward pass have changed since; run it again first")
         elif entries:
-            # Somebody else's recording would put the copy off until its replays.
-            with recording.paused(self._recording is not recording.identity()):
+            # A recording that began after this tape would put the copy off, and repeat it in every replay.
+            with recording.switched_to(self._recorder):
                 copies = Snapshots()
                 for kept, at in entries:
                     kept[at] = copies.of(kept[at])  # type: ignore[arg-type]
@@ -187,6 +192,8 @@ class Tape:
 
     def backward(self, totals: Totals, *, is_last: bool = False) -> None:
         """If it `is_last`, each step's arrays are freed as soon as it has run."""
+        if self._recorder not in recording.active:
+            recording.forbid("the backward pass of a forward pass that ran outside the function")
         with on_device(self.device):
             for backward, inputs, results, kept, updates in reversed(self.steps):
                 if any(place is not None and totals.has(place) for place in results):
@@ -224,9 +231,13 @@ def on_device(device: Device | None, *, is_lenient: bool = False) -> Iterator[No
         state.device, state.is_lenient = before
 
 
-def alias(view: View, *, is_stop: bool = False) -> Matrix:
+def alias_of(view: View, *, is_stop: bool = False) -> View:
     """The same memory under a new identity. To be followed, its elements must have no gaps or repeats."""
     storage = Storage()
     storage.layout, storage.address = view.layout, view.buffer.address
     storage.parent, storage.is_stop, storage.is_exposed = view.storage, is_stop, view.storage is None
-    return wrap(view._replace(storage=storage, writeable=view.writeable and not is_stop))
+    return view._replace(storage=storage, writeable=view.writeable and not is_stop)
+
+
+def alias(view: View, *, is_stop: bool = False) -> Matrix:
+    return wrap(alias_of(view, is_stop=is_stop))

@@ -87,6 +87,10 @@ class Totals:
     def has(self, place: Place) -> bool:
         return place.variable in self._whole or place.variable in self._owned or place.variable in self._rows
 
+    def continue_in(self, place: Place, total: View) -> None:
+        """Add a variable's gradients to what this flat array holds."""
+        self._owned[place.variable] = total.reshaped(place.variable.layout._replace(dtype=total.layout.dtype))
+
     def region(self, place: Place) -> View:
         """The gradient so far, in memory that may be changed."""
         variable = place.variable

@@ -21,6 +21,7 @@ KERNEL {
     if (unit < tasks * columns) {
         const i64 task = HAS_COLUMNS ? unit / columns : unit, column = unit - task * columns;
 #endif
+        $before_steps
         ROLLED for (i64 step = 0; step < steps; step++) {
             $per_step
 #if IN_SIXTEENS
@@ -34,5 +35,6 @@ KERNEL {
                 $body
             }
         }
+        $after_steps
     }
 }

@@ -1,0 +1,209 @@
+"""A schedule that is bound to memory. Its launches are joined into as few commands as the device allows."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from ...devices.backends.compiling import compile_all
+from ...devices.protocol import Buffer, Command, Device
+from ...devices.runtime.host import HostDevice
+from ...devices.runtime.launch import LaunchPlan, prepare
+from ...devices.runtime.recording import Task
+from ...devices.runtime.view import View, allocate
+from ...kernels.dtypes import RAW, UINT8
+from ...kernels.layout import Layout
+from ...kernels.skeletons import basic
+from ...kernels.skeletons.base import Definition
+from .graph import Graph, Node, OnHost, Role
+from .memories import Memory
+from .recorder import Recorded
+from .schedule import Schedule, as_recorded, schedule_of
+
+
+class InPython(partial[Any]):
+    """A step that is no command of a device, and so cannot join a batch."""
+
+
+class Nested(Task):
+    """A task that runs a schedule of its own."""
+
+    def schedule(self, device: Device) -> Schedule:
+        raise NotImplementedError
+
+
+def plan_of(node: Node, device: Device) -> LaunchPlan | None:
+    assert isinstance(node.work, Definition)
+    return prepare(node.work, device, tuple(operand.layout for operand in node.operands), node.settings)
+
+
+def all_nodes(schedule: Schedule, devices: Sequence[Device]) -> Iterator[tuple[Node, Device, int]]:
+    """With those of nested schedules, each with its device and its depth."""
+    for node in schedule.graph.nodes:
+        yield node, (device := devices[node.device]), 0
+        if isinstance(node.work, Nested):
+            yield from ((x, own, depth + 1) for x, own, depth in all_nodes(node.work.schedule(device), [device]))
+
+
+def compile_kernels(schedule: Schedule, devices: Sequence[Device]) -> None:
+    nodes = [(node, device) for node, device, _ in all_nodes(schedule, devices) if isinstance(node.work, Definition)]
+    compile_all([(device, plan.kernel) for node, device in nodes if (plan := plan_of(node, device))])
+
+
+class Arenas:
+    """Memory for temporaries. Programs that never run at the same time can share it."""
+
+    def __init__(self) -> None:
+        self._views: dict[tuple[Any, int], View] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(view.layout.nbytes for view in self._views.values())
+
+    @staticmethod
+    def _wanted(schedule: Schedule, devices: Sequence[Device]) -> dict[tuple[Any, int], tuple[Device, int]]:
+        return {(devices[at].info, n): (devices[at], nbytes) for n, (at, nbytes) in enumerate(schedule.arenas)}
+
+    def suffice(self, schedule: Schedule, devices: Sequence[Device]) -> bool:
+        wanted = self._wanted(schedule, devices).items()
+        return all(key in self._views and self._views[key].layout.nbytes >= nbytes for key, (_, nbytes) in wanted)
+
+    def buffers(self, schedule: Schedule, devices: Sequence[Device]) -> list[Buffer]:
+        """One that is too small is replaced, though programs that are bound to it keep it."""
+        wanted = self._wanted(schedule, devices)
+        for key, (device, nbytes) in wanted.items():
+            if key not in self._views or self._views[key].layout.nbytes < nbytes:
+                self._views.pop(key, None)
+                self._views[key] = allocate(device, Layout.dense(UINT8, (nbytes,)))
+        return [self._views[key].buffer for key in wanted]
+
+
+def _copier(device: Device, nbytes: int, itemsize: int) -> Callable[[Buffer, Buffer], object]:
+    """Gives a function of the target and the source."""
+    if type(device).write is HostDevice.write:
+        return lambda target, source: ctypes.memmove(target[1], source[1], nbytes)
+    raw = RAW[math.gcd(nbytes, itemsize)]
+    plan = prepare(basic.copy(raw, raw), device, (Layout.dense(raw, (nbytes // raw.itemsize,)),) * 2)
+    assert plan is not None
+    return lambda *buffers: plan.run(device, buffers)
+
+
+class Program:
+    def __init__(
+        self,
+        schedule: Schedule,
+        devices: Sequence[Device],
+        values: Sequence[Any],
+        fixed: Mapping[int, Buffer],
+        arenas: Sequence[Buffer],
+    ) -> None:
+        self._graph, self._devices, self._values = schedule.graph, devices, values
+        self._buffers = {**fixed, **{block: arenas[n].at(offset) for block, (n, offset) in schedule.places.items()}}
+        #: What the calls on the host have given in the last run, by the index of each among the values.
+        self.outcomes: dict[int, Any] = {}
+        #: While it runs, the arguments and results that are used where they lie.
+        self._moving: dict[int, Buffer] = {}
+        self._loads, self._stores = [], []
+        sizes = {x.block: x.layout.dtype.itemsize for node in self._graph.nodes for x in node.operands}
+        for block in schedule.places:
+            at, nbytes, role = self._graph.blocks[block]
+            if role is not Role.TEMPORARY and nbytes:
+                copy = block, self._buffers[block], _copier(devices[at], nbytes, sizes[block])
+                self._loads += [copy] * (role is not Role.RESULT)
+                self._stores += [copy] * (block in schedule.written)
+        self.commands = [(devices[node.device], command) for node in self._graph.nodes for command in self._bound(node)]
+        self._steps: list[Command] | None = None
+
+    def _bound(self, node: Node) -> list[Command]:
+        if all(operand.block in self._buffers for operand in node.operands):
+            return _commands(node, self._context, self._buffers, {})
+        if isinstance(node.work, Definition):
+            plan, scalars = plan_of(node, self._devices[node.device]), b"".join(self._values[x] for x in node.values)
+            places = [(self._buffers.get(x.block), x.block, x.offset) for x in node.operands]
+            return [InPython(_launch, plan, self._devices[node.device], places, self._moving, scalars)] if plan else []
+        return [InPython(_bind_and_run, node, self._context, self._buffers, self._moving)]
+
+    @property
+    def _context(self) -> _Context:
+        return self._graph, self._devices, self._values, self.outcomes
+
+    def run(self, moving: Mapping[int, Buffer]) -> None:
+        """With the start of each block that is an argument or a result."""
+        if self._steps is None:
+            self._steps = batched(self.commands)
+        for block, place, copy in self._loads:
+            copy(place, moving[block])
+        self._moving.update(moving)
+        try:
+            for step in self._steps:
+                step()
+        finally:
+            self._moving.clear()
+            for block, place, copy in self._stores:
+                copy(moving[block], place)
+
+
+def run_once(recorded: Recorded, views: Mapping[Memory, View], optimizes: bool) -> Mapping[int, Any]:
+    """On the very memory that was recorded, given a view of each argument and result. Gives the calls' outcomes."""
+    schedule = (schedule_of if optimizes else as_recorded)(recorded.graph, recorded.limits)
+    compile_kernels(schedule, recorded.devices)
+    fixed = {block: view.buffer for block, view in recorded.fixed_views().items()}
+    moving = {
+        block: Buffer(views[members[0]].buffer.handle, start)
+        for block, (members, start) in enumerate(recorded.contents)
+        if members[0] in views and block not in fixed
+    }
+    program = Program(schedule, recorded.devices, recorded.values, fixed, Arenas().buffers(schedule, recorded.devices))
+    program.run(moving)
+    return program.outcomes
+
+
+def batched(commands: Iterable[tuple[Device, Command]]) -> list[Command]:
+    steps: list[Command] = []
+    for device, group in groupby(commands, lambda pair: None if type(pair[1]) is InPython else pair[0]):
+        run = [command for _, command in group]
+        steps += run if device is None or len(run) == 1 else [device.batch(run)]
+    return steps
+
+
+# The steps are not methods, since a program that referred to itself would hold its memory until a collection.
+_Context = tuple[Graph, Sequence[Device], Sequence[Any], dict[int, Any]]
+
+
+def _commands(
+    node: Node, context: _Context, fixed: Mapping[int, Buffer], moving: Mapping[int, Buffer]
+) -> list[Command]:
+    graph, devices, values, outcomes = context
+    device, own = devices[node.device], [values[at] for at in node.values]
+    arrays = [((fixed.get(x.block) or moving[x.block]).at(x.offset), x.layout) for x in node.operands]
+    if isinstance(node.work, Definition):
+        plan = plan_of(node, device)
+        return [plan.bind(device, [buffer for buffer, _ in arrays], b"".join(own))] if plan else []
+    if not isinstance(node.work, OnHost):
+        return node.work.commands(device, arrays, own)
+    views = [View(devices[graph.blocks[x.block].device], *array) for x, array in zip(node.operands, arrays)]
+    return [InPython(_keep, outcomes, node.values[0], own[0].prepare(views, *own[0].arguments))]
+
+
+def _keep(outcomes: dict[int, Any], key: int, call: Callable[[], Any]) -> None:
+    outcomes[key] = call()
+
+
+def _bind_and_run(node: Node, context: _Context, fixed: Mapping[int, Buffer], moving: Mapping[int, Buffer]) -> None:
+    device = context[1][node.device]
+    for step in batched((device, command) for command in _commands(node, context, fixed, moving)):
+        step()
+
+
+def _launch(
+    plan: LaunchPlan,
+    device: Device,
+    places: Sequence[tuple[Buffer | None, int, int]],
+    moving: Mapping[int, Buffer],
+    scalars: bytes,
+) -> None:
+    plan.run(device, [(buffer or moving[block]).at(offset) for buffer, block, offset in places], scalars)

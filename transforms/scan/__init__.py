@@ -1,0 +1,1 @@
+"""`scan`: a loop whose body is traced once, and then runs without Python."""
