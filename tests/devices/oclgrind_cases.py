@@ -15,11 +15,11 @@ import tercet
 import tercet.numpy as tnp
 from tercet import Matrix, nn
 from tercet.devices.backends.opencl import OpenCLDevice
-from tercet.devices.runtime import recording
 from tercet.kernels.skeletons.map import CHUNK
 from tercet.kernels.skeletons.reduce import CHUNK as REDUCE_CHUNK
 from tercet.optim import SGD, Adam
 from tests.arrays import assert_same_bits, gradients, normal, train, window
+from tests.transforms import programs
 
 CASES = {}
 
@@ -117,15 +117,13 @@ def convolution_and_pooling(device):
 def gather_and_scatter(device):
     """Repeated indices, few and then enough to be sorted; and a replay whose indices are far out of range."""
     x, results = Matrix(normal(0, (7, 3)), device=device), []
+    step = tercet.jit(lambda rows: tnp.add.at(own := x.copy(), rows, x[rows] / 99) or own)
     for count in (5, 300):
         rows = Matrix(np.arange(count) ** 2 % 14 - 7, device=device)
-        step, _ = recording.record(device, lambda rows=rows: tnp.add.at(x, rows, x[rows] / 99))
-        step()
-        results.append(x.numpy())
+        results.append(step(rows).numpy())
         rows[::2] = 7 + 2**33 * (count > 5)
-        step()
         with pytest.raises(IndexError):
-            x.numpy()
+            step(rows)
     return [*results, x[x > 0].numpy()]
 
 
@@ -134,6 +132,16 @@ def sorting_and_running_totals(device):
     x = Matrix(normal(0, 1030) * 50, device=device)
     row = tnp.sort(x.astype("int8"))
     return [result.numpy() for result in (row, x[:9].argsort(), tnp.searchsorted(row, row[::99]), x.cumsum())]
+
+
+@case
+def fused(device):
+    return programs.fused(device, 9, 7)
+
+
+@case
+def loops(device):
+    return programs.loops(device, 3)
 
 
 class _Sabotaged(OpenCLDevice):

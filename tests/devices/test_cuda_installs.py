@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tercet
 from tercet import DeviceError, Matrix
-from tercet.devices.runtime import recording
 from tercet.kernels.layout import Layout
 from tercet.matrix.ops import products
 from tests import emulation
@@ -174,8 +174,7 @@ def test_the_generated_kernel_serves_where_cupy_cannot_multiply(lacking, absent,
     gpu, a, b = lacking(absent), whole_numbers(left, dtype, 1), whole_numbers(right, dtype, 2)
     x, y = Matrix(a, device=gpu), Matrix(b, device=gpu)
     # A recording runs later, so the choice must have been made by the time that it is complete.
-    replay, recorded = recording.record(gpu, lambda: x @ y)
-    replay()
+    recorded = tercet.jit(lambda: x @ y)()
     expected = (a.astype("float32") @ b.astype("float32")).astype(dtype)
     assert np.array_equal(recorded.numpy(), expected) and np.array_equal((x @ y).numpy(), expected)
 

@@ -73,12 +73,11 @@ def report():
     print([gpu.index for gpu in driver.GPUS if gpu.has_context])
 
 import tercet
-from tercet.devices.runtime import recording
 
 def work():
     x = tercet.Matrix([[1.0, 2.0]], "float32", "cuda:1")
     tercet.optim.Adam([x]).step([x.copy()])
-    replay, _ = recording.record(x.device, lambda: x.copy().copy())
+    replay = tercet.jit(lambda: (x + 1).sum() * x)
     replay()
     del replay
     gc.collect()

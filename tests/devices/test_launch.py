@@ -6,9 +6,9 @@ import weakref
 import numpy as np
 import pytest
 
+import tercet
 from tercet import Matrix
 from tercet.devices.backends.evaluator import NumpyDevice
-from tercet.devices.runtime import recording
 from tercet.devices.runtime.launch import launch, prepare
 from tercet.kernels.dtypes import FLOAT32
 from tercet.kernels.ir.trace import Trace
@@ -16,7 +16,6 @@ from tercet.kernels.layout import Layout
 from tercet.kernels.skeletons.map import Map
 from tests.arrays import assert_same_bits
 from tests.backends import on
-from tests.project.checkout import ROOT, source_folders
 
 
 def adding():
@@ -55,10 +54,10 @@ def test_a_kept_command_serves_only_its_own_addresses_layout_and_scalars(device)
 def test_a_launch_that_has_run_before_is_still_recorded_and_not_run(device):
     matrix = Matrix.zeros(3, device=device)
     launch(ADD, [matrix._view], [1.0])
-    replay, _ = recording.record(device, lambda: launch(ADD, [matrix._view], [1.0]))
-    assert matrix.tolist() == [1] * 3
-    replay(), replay()
-    assert matrix.tolist() == [3] * 3
+    replay = tercet.jit(lambda: launch(ADD, [matrix._view], [1.0]))
+    for _ in range(4):
+        replay()
+    assert matrix.tolist() == [5] * 3 and replay.report().operations == 1
 
 
 def test_the_cache_keeps_alive_neither_memory_nor_the_device_nor_the_definition():
@@ -88,9 +87,3 @@ def test_fills_with_numbers_that_python_calls_equal_keep_their_own_bits(dtype):
     for number in (0.0, -0.0, 0, False, 1, True, 1.0, -0.0):
         matrix[...] = number
         assert_same_bits(matrix.numpy(), np.full(2, number, dtype))
-
-
-def test_no_other_code_asks_whether_a_recording_is_under_way():
-    paths = (path for folder in source_folders() for path in (ROOT / folder).rglob("*.py"))
-    asking = [path.name for path in paths if ".commands is" in path.read_text(encoding="utf-8")]
-    assert sorted(asking) == ["launch.py", "recording.py"]

@@ -18,6 +18,7 @@ from tercet import Matrix, nn
 from tercet.optim import SGD, Adagrad, Adam, Lion, RMSprop
 from tercet.optim.distributed.packing import Gradients, Packer, Run, run_of
 from tercet.optim.step.binding import NO_BUFFER
+from tests.transforms import programs
 
 #: Three groups, the last with a partial pass that ends in the middle of a work-item's four lanes.
 SIZE = 2 * 4096 + 1024 + 7
@@ -184,8 +185,11 @@ def sorts(device):
 
 def slopes(function):
     """The kernels that gradients make from a user's one, to the second order."""
-    first = tercet.grad(lambda x, y: function(x, y).sum(), (0, 1))
-    return lambda x, y: tercet.grad(lambda x: tnp.add(*first(x, y)).sum())(x)
+
+    def first(x, y):
+        return tnp.add(*tercet.vjp(function, x, y)[1](y))
+
+    return lambda x, y: tnp.add(*tercet.vjp(first, x, y)[1](x))
 
 
 TRIGONOMETRY = each_function("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2")
@@ -228,9 +232,10 @@ WORKLOADS = {
     "logarithms": Workload(computes(LOGARITHMS, SIZE, SIZE)),
     "special-functions": Workload(computes(SPECIAL, SIZE, SIZE)),
     "rounding": Workload(computes(ROUNDING, SIZE, SIZE)),
-    "derivatives": Workload(computes(slopes(elementary), SIZE, SIZE), barriers=True),
+    "derivatives": Workload(computes(slopes(elementary), SIZE, SIZE)),
+    # For sm_120 the assembler spills a few values of the reduction that has several strided streams.
     "derivatives-of-reductions": Workload(
-        computes(tercet.grad(lambda x: (tercet.softmax(x) * x.max(0)).norm()), (21, 300)), barriers=True
+        computes(tercet.grad(lambda x: (tercet.softmax(x) * x.max(0)).norm()), (21, 300)), barriers=True, stack=24
     ),
     "scatters": Workload(scatters),
     "sorts": Workload(sorts, barriers=True),
@@ -248,6 +253,8 @@ WORKLOADS = {
     "overlapping-pooling": Workload(pooling),
     "dropout": Workload(dropout),
     "packing": Workload(packing),
+    "jit": Workload(lambda device: programs.fused(device, 70, 300), barriers=True),
+    "scan": Workload(lambda device: programs.loops(device, 5), barriers=True),
 }
 
 

@@ -5,8 +5,8 @@ import pickle
 import numpy as np
 import pytest
 
+import tercet
 from tercet import Matrix, nn
-from tercet.devices.runtime import recording
 from tests.arrays import FLOATS, assert_same_bits, normal
 from tests.backends import need
 from tests.nn.comparing import assert_matches, tensor, their
@@ -86,13 +86,15 @@ def test_ignored_labels_and_sequences_change_no_bit_of_the_other_gradients():
 
 
 @pytest.mark.parametrize("options", [{}, {"weight": [1, 2, 3]}, {"reduction": "sum"}])
-def test_a_bad_label_beside_an_ignored_one_raises_or_in_a_replay_gives_nan(options):
+def test_a_bad_label_beside_an_ignored_one_raises_in_a_replay_too(options):
     loss, x, labels = nn.NLLLoss(**options), Matrix.zeros((2, 3), **HERE), Matrix([-100, 3], **HERE)
     with pytest.raises(IndexError, match="target: got 3, expected values from 0 to 2"):
         loss(x, labels)
-    replay, value = recording.record(x.device, lambda: loss(x, labels))
-    replay()
-    assert np.isnan(value.item())
+    replayed = tercet.jit(loss)
+    for _ in range(2):
+        replayed(x, labels * 0)
+    with pytest.raises(IndexError, match="target: got 3, expected values from 0 to 2"):
+        replayed(x, labels)
 
 
 def test_weights_are_copied_follow_the_prediction_and_can_be_replaced():

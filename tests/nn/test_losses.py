@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+import tercet
 from tercet import Matrix, nn
-from tercet.devices.runtime import recording
 from tests.arrays import FLOATS, assert_close, normal
 from tests.backends import need, on
 from tests.nn.comparing import assert_matches, tensor, their
@@ -88,13 +88,15 @@ def test_nan_reaches_the_loss(name):
 
 @pytest.mark.parametrize("label", [-1, 3])
 @pytest.mark.parametrize("name", CLASSIFYING)
-def test_a_label_out_of_range_raises_or_in_a_replay_gives_nan(name, label):
+def test_a_label_out_of_range_raises_in_a_replay_too(name, label):
     loss, x, labels = getattr(nn, name)(), Matrix.zeros((2, 3), device="numpy"), Matrix([0, label], device="numpy")
     with pytest.raises(IndexError, match=f"target: got {label}, expected values from 0 to 2"):
         loss(x, labels)
-    replay, value = recording.record(x.device, lambda: loss(x, labels))
-    replay()
-    assert np.isnan(value.item())
+    replayed = tercet.jit(loss)
+    for _ in range(2):
+        replayed(x, labels * 0)
+    with pytest.raises(IndexError, match=f"target: got {label}, expected values from 0 to 2"):
+        replayed(x, labels)
 
 
 @pytest.mark.parametrize(

@@ -157,7 +157,7 @@ def test_a_session_notices_new_class_weights():
 
 def test_a_bad_token_in_a_replay_is_reported():
     session = session_of(nn.Embedding(7, 7, **HERE), nn.CrossEntropyLoss())
-    with pytest.raises(IndexError, match="got -1 in a replayed step"):
+    with pytest.raises(IndexError, match="got -1, expected values from 0 to 6"):
         session.run([(np.array([token]), np.array([0])) for token in (0, 1, 2, -1)])
 
 

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+import tercet
 import tercet.numpy as tnp
 from tercet import Matrix
 from tercet.devices.runtime import recording
@@ -121,7 +122,7 @@ def test_a_bad_index_is_refused_before_anything_is_written(place, bad):
 
 
 @on("cpu", "numpy", "cuda")
-def test_a_replay_follows_the_indices_and_a_bad_one_raises_at_the_next_read(device):
+def test_a_replay_follows_the_indices_and_a_bad_one_raises_before_any_write(device):
     whole = Matrix(expected := random((3, 4, 5)), device=device)
     rows, columns = Matrix([0, 0], device=device), Matrix([0, 0], "int32", device)
 
@@ -129,25 +130,27 @@ def test_a_replay_follows_the_indices_and_a_bad_one_raises_at_the_next_read(devi
         whole[1][rows, columns] = -1
         return whole[1][rows]
 
-    step, chosen = recording.record(device, work)
-    rows[:], columns[:] = [4, 2], [0, -1]
-    step()
-    with pytest.raises(IndexError, match="got 4 in a replayed step, expected values from -4 to 3"):
-        chosen.numpy()
-    expected[1, 2, -1] = -1
+    step = tercet.jit(work)
+    for places in ([0, 0], [1, 3], [3, 2]):
+        rows[:], columns[:] = places, [0, -1]
+        expected[1][places, [0, -1]] = -1
+        assert_same_bits(step().numpy(), expected[1][places])
+    rows[:] = [4, 0]
+    with pytest.raises(IndexError, match="got 4, expected values from -4 to 3"):
+        step()
     assert_same_bits(whole.numpy(), expected)
-    np.testing.assert_array_equal(chosen.numpy(), [[np.nan] * 5, expected[1, 2]])
 
 
 @on("numpy")
 def test_a_mask_is_recorded_only_where_no_shape_depends_on_it(device):
     x = Matrix([1.0, -2.0, 3.0], device=device)
-    step, _ = recording.record(device, lambda: x.__setitem__(x < 0, 0))
+    step = tercet.jit(lambda: x.__setitem__(x < 0, 0))
+    step(), step()
     x[0] = -1
     step()
     assert x.tolist() == [0, 0, 3]
     with pytest.raises(recording.RecordingError, match=r"counting the elements of a mask .*where"):
-        recording.record(device, lambda: x[x > 0])
+        tercet.jit(lambda: x[x > 0])()
 
 
 @on("cpu", slow=["pocl-gpu"])

@@ -1,5 +1,6 @@
 import gc
 import io
+import itertools
 import signal
 import sys
 import threading
@@ -10,7 +11,6 @@ import pytest
 
 import tercet
 from tercet import nn
-from tercet.devices.runtime.recording import RecordingError
 from tercet.kernels.update.rules import _one_minus_power
 from tercet.optim import SGD
 from tercet.train import Checkpoint, CsvLog, EarlyStopping, LossPlot, ProgressBar, State
@@ -51,17 +51,24 @@ def test_the_seed_sets_the_dropout_masks():
 
 
 def test_steps_are_replayed_without_calling_the_layers():
-    calls = []
-    hooked(calls.append).run(batches(*[4] * 10))
-    assert len(calls) == 2
+    calls = itertools.count()
+    hooked(lambda _: next(calls)).run(batches(*[4] * 10))
+    assert next(calls) == 2
 
 
-def test_reading_to_the_host_while_recording_raises():
-    reading = hooked(lambda x: x.numpy())
-    with pytest.raises(RecordingError, match="record=False"):
-        reading.run(batches(4, 4))
-    assert (reading.state, reading.step) == (ERROR, 1)
-    assert hooked(lambda x: x.numpy(), record=False).run(batches(4, 4)) is COMPLETED
+@pytest.mark.parametrize(
+    ("look", "reason"), [(lambda x: x.numpy(), r"reading a value .* line \d+"), (lambda x: x, "it changes seen")]
+)
+def test_a_model_that_cannot_be_replayed_runs_plainly_with_one_warning(look, reason):
+    def run(**options):
+        seen = []
+        trained = hooked(lambda x: seen.append(look(x)), **options)
+        assert trained.run(batches(*[4] * 6, 3, 3)) is COMPLETED
+        return bits(trained), [np.asarray(x).tobytes() for x in seen]
+
+    with pytest.warns(RuntimeWarning, match=f"the training step runs plainly.*{reason}") as caught:
+        found = run()
+    assert len(caught) == 1 and found == run(record=False) and len(found[1]) == 8
 
 
 def test_progress_gets_each_step_and_the_last_is_completed():
@@ -172,12 +179,12 @@ def test_a_callback_cannot_wait_for_its_own_run():
         trained.finish()
 
 
-def test_leaving_the_block_stops_the_run_and_frees_the_recordings():
+def test_leaving_the_block_stops_the_run_and_frees_the_replays():
     begun, (batch,) = threading.Event(), batches(4)
     with session() as trained:
         trained.start(lambda: batch, progress=at(3, lambda _: begun.set()))
-        assert begun.wait(60) and trained._train._recordings
-    assert (trained.state, trained.ready, trained._train._recordings) == (STOPPED, False, {})
+        assert begun.wait(60) and trained._train._tracer.report().nbytes
+    assert (trained.state, trained.ready, trained._train._tracer.report().nbytes) == (STOPPED, False, 0)
     with pytest.raises(RuntimeError, match="is closed"):
         trained.run([batch])
 

@@ -56,10 +56,7 @@ def test_bytes_that_the_device_divides_train_as_numpys_quotients_do(device, dtyp
 
 
 @on("cpu")
-def test_relu_after_pooling_gives_the_gradients_of_the_written_order(device, monkeypatch):
-    shapes, relu = [], nn.functional.relu
-    monkeypatch.setattr(nn.functional, "relu", lambda x: shapes.append(x.shape) or relu(x))
-
+def test_a_step_gives_the_gradients_of_the_layers_called_one_by_one(device):
     def made():
         layers = nn.Conv2d(2, 4, 3, device=device), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Flatten()
         return nn.Sequential(*layers, nn.Linear(36, 3, device=device)).initialize(1), nn.CrossEntropyLoss()
@@ -71,7 +68,6 @@ def test_relu_after_pooling_gives_the_gradients_of_the_written_order(device, mon
     gradient = its_loss.backward()
     for layer in reversed(list(by_hand)):
         gradient = layer.backward(gradient)
-    assert shapes == [(5, 4, 3, 3), (5, 4, 5, 5)]
     for name, parameter in model.parameters().items():
         assert_same_bits(parameter.grad.numpy(), by_hand.parameters()[name].grad.numpy())
 

@@ -16,7 +16,15 @@ from contextlib import suppress
 from enum import Enum
 from functools import cache, cached_property, partial
 from operator import getitem, is_
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -198,8 +206,9 @@ class Watch:
             self._pending += [(f"{name}[{at}]", member) for at, member in enumerate(item[:MOST_ITEMS])]
         elif isinstance(item, FunctionType):
             self._visit_function(item)
-        elif isinstance(item, MethodType):
-            self._pending += [(name, item.__func__), (name.rpartition(".")[0] or "self", item.__self__)]
+        elif isinstance(item, MethodType | BuiltinMethodType):
+            owner = name.rpartition(".")[0] or ("self" if isinstance(item, MethodType) else f"the owner of {name}")
+            self._pending += [(name, getattr(item, "__func__", None)), (owner, item.__self__)]
         elif isinstance(item, partial | property | staticmethod | classmethod | RowGradient):
             parts = ("func", "args", "keywords", "fget", "__func__", "rows", "values")
             self._pending += [(name, getattr(item, part, None)) for part in parts]
