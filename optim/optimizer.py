@@ -71,7 +71,7 @@ class Optimizer(Rule, Checkpointed, Watched):
     #: The rule's own options, with their defaults.
     defaults: ClassVar[Mapping[str, Any]] = {}
     # A replay's step reads these for itself. The groups are watched, since a new one changes which arrays it writes.
-    _UNWATCHED = ("_defaults", "_conditions", "_schedule", "_stepper")
+    _UNWATCHED = ("_defaults", "_conditions", "_schedule", "_stepper", "_names", "_communicator")
 
     def __init__(
         self,
@@ -219,8 +219,8 @@ class Optimizer(Rule, Checkpointed, Watched):
             raise ValueError(f"grads: got {len(gradients)}, expected {len(parameters)}, one for each parameter")
         return defer_step(method, (*before, self), parameters, gradients, options)
 
-    def _watched_parts(self) -> Iterable[Any]:
-        return [parameter.array for parameter in self._stepper.parameters]
+    def _watched_parts(self) -> Iterable[tuple[str, Any]]:
+        return [(parameter.label, parameter.array) for parameter in self._stepper.parameters]
 
     def zero_grad(self) -> None:
         """Set the `.grad` of every parameter that has one to None."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..devices.protocol import Device
 from ..devices.runtime import recording
 from ..kernels.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, SUPPORTED, UINT64, Array, DType, as_dtype
 from ..kernels.layout import Shape
+from ..matrix.io.stored import Watched
 from ..matrix.matrix import Matrix, Parameter, wrap
 from ..matrix.ops.values import convert_on_host, host_values
 from ..matrix.user_kernel import kernel
@@ -27,17 +28,32 @@ from ..optim.optimizer import Optimizer, parameters_of
 from ..optim.result import StepResult
 from ..transforms.gradients.passes import Pass, as_matrix
 from ..transforms.jit.tracer import Tracer
-from .batches import SINGLE, Several, arrays_of
+from .batches import SINGLE, Form, Several, arrays_of
 from .pixels import Pixels
 
 _divide = kernel(lambda stored, divisor: stored.astype("float32") / divisor)
 
 
-class _Gradients:
-    """The function that is traced. It fills each parameter's `.grad`, and gives the loss and the prediction's shape."""
+class _Gradients(Watched):
+    """The function that is traced. It fills each parameter's `.grad`, and gives the loss."""
 
-    def __init__(self, model: Layer, optimizer: Optimizer) -> None:
-        self._model, self._optimizer = model, optimizer
+    _UNWATCHED = (
+        "labels",
+        "prediction_shape",
+        "layers",
+        "device",
+        "dtype",
+        "_parameters",
+        "_parts",
+        "_keeps_digits",
+        "_model",
+        "_loss",
+        "_optimizer",
+    )
+
+    def __init__(self, model: Layer, loss: Loss, optimizer: Optimizer) -> None:
+        self._model, self._loss, self._optimizer = model, loss, optimizer
+        self.prediction_shape: Shape | None = None
         #: The targets of the batch in hand, where they are one NumPy array.
         self.labels: Array | None = None
         self.follow_model()
@@ -54,21 +70,25 @@ class _Gradients:
         self._parts = self._parts_now()
         self._keeps_digits = any(map(has_own_forward, self.layers))
 
+    def _watched_parts(self) -> Iterable[tuple[str, Any]]:
+        return ("model", self._model), ("loss", self._loss)
+
     def _parts_now(self) -> list[Any]:
         return [x for layer in self.layers for _, x in members(vars(layer)) if isinstance(x, Layer | Parameter)]
 
-    def __call__(self, model: Layer, loss: Loss, x: Sequence[Any], y: Sequence[Any], forms: Any) -> Any:
-        """The model and the loss are arguments so that `jit` watches them."""
+    def __call__(self, count: int, x_form: Form | None, y_form: Form | None, *arrays: Any) -> Matrix:
+        """So many of the arrays are inputs, and the others are targets."""
         if list(map(id, self._parts_now())) != list(map(id, self._parts)):
             self.follow_model()
-        run, shapes = Pass(self.device), []
+        model, loss, run = self._model, self._loss, Pass(self.device)
         run.tape.trusts_layers = True
-        (x, named), (y, more) = forms[0].arguments(self._inputs(x)), forms[1].arguments(self._targets(loss, y))
+        x, named = (x_form or SINGLE).arguments(self._inputs(arrays[:count]))
+        y, more = (y_form or SINGLE).arguments(self._targets(loss, arrays[count:]))
 
         def forward() -> Matrix:
             prediction = model(*x, **named)
-            shapes.append(prediction.shape if isinstance(prediction, Matrix) else None)
-            value = loss(prediction, *self._checked(loss, y, shapes[0]), **more)
+            self.prediction_shape = prediction.shape if isinstance(prediction, Matrix) else None
+            value = loss(prediction, *self._checked(loss, y, self.prediction_shape), **more)
             if not isinstance(value, Matrix) or value.shape != () or value.dtype not in FLOATS:
                 raise TypeError(f"{type(loss).__name__}.forward: got {value!r}, expected a Matrix with no axes")
             return value
@@ -76,12 +96,12 @@ class _Gradients:
         try:
             sources = [(parameter, source) for parameter in self._parameters if (source := run.parameter(parameter))]
             with keeping_their_form(self.layers), as_one_pass(self.layers, self.device):
-                value = run.run(forward)
+                value: Matrix = run.run(forward)
                 set_gradients(run.pull(1.0, "the loss", is_last=True), sources)
         finally:
             run.tape.close()
             forget_passes([*self.layers, loss])
-        return value, shapes[0]
+        return value
 
     def _inputs(self, given: Sequence[Any]) -> list[Matrix]:
         """Copies, in the model's dtype unless it takes integers. Pixels come as a pair."""
@@ -135,11 +155,14 @@ class TrainingStep:
 
     def __init__(self, model: Layer, loss: Loss, optimizer: Optimizer, *, record: bool = True) -> None:
         self._model, self._loss, self._optimizer = model, loss, optimizer
-        self._gradients = _Gradients(model, optimizer)
+        self._gradients = _Gradients(model, loss, optimizer)
         self._tracer = Tracer(self._gradients, "the training step", checks=False, is_lenient=True) if record else None
         self._saved: SavedBuffers | None = None
-        #: The shape of the last prediction, if that was one array.
-        self.prediction_shape: Shape | None = None
+
+    @property
+    def prediction_shape(self) -> Shape | None:
+        """That of the last prediction that was traced, if it was one array."""
+        return self._gradients.prediction_shape
 
     @property
     def layers(self) -> list[Layer]:
@@ -191,23 +214,23 @@ class TrainingStep:
     def _fill_gradients(self, x: Any, y: Any) -> Matrix:
         gradients = self._gradients
         gradients.labels = y if type(y) is np.ndarray and y.dtype.kind in "iu" else None
-        arguments = (
-            self._model,
-            self._loss,
-            [
-                (item.stored, item.divisor) if type(item) is Pixels else self._movable(item, self.dtype)
-                for item in arrays_of(x)
-            ],
-            [self._movable(item, FLOAT32 if self.dtype != FLOAT64 else FLOAT64) for item in arrays_of(y)],
-            (getattr(x, "form", SINGLE), getattr(y, "form", SINGLE)),
-        )
-        loss, self.prediction_shape = gradients(*arguments) if self._tracer is None else self._tracer(arguments, {})
-        return loss  # type: ignore[no-any-return]
+        if type(x) is Several or type(y) is Several:
+            inputs, forms = arrays_of(x), (getattr(x, "form", None), getattr(y, "form", None))
+            arrays = *(self._movable(item, False) for item in inputs), *(self._movable(t, True) for t in arrays_of(y))
+            arguments: tuple[Any, ...] = len(inputs), *forms, *arrays
+        else:
+            arguments = 1, None, None, self._movable(x, False), self._movable(y, True)
+        return gradients(*arguments) if self._tracer is None else self._tracer(arguments, {})
 
-    def _movable(self, array: Any, real: DType) -> Any:
+    def _movable(self, array: Any, is_target: bool) -> Any:
         """On the host or the model's device, in a dtype that this has. Floats travel no wider than they are used."""
         if type(array) is not np.ndarray:
+            if type(array) is Pixels:
+                return array.stored, array.divisor
             return array if array.device is self.device else Matrix(array, device=self.device)
+        if array.dtype is FLOAT32 or array.dtype is INT64:
+            return array
+        real = FLOAT32 if is_target and self.dtype != FLOAT64 else self.dtype
         if array.dtype.kind == "f" and (array.dtype.itemsize > max(real.itemsize, 4) or not array.dtype.isnative):
             return convert_on_host(array, real)
         return array if array.dtype in SUPPORTED else array.astype(INT64)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from ...kernels.dtypes import dtype_named
-from ...kernels.layout import Layout
+from ...kernels.dtypes import Array, DType, dtype_named
+from ...kernels.layout import Layout, Shape
 from ..backends.cpu import CpuDevice
 from ..protocol import Buffer, Device
 from ..registry import host_device, open_device, opened_devices
 from ..runtime.view import View, ViewOwner, layout_of, unwrap
 from . import dlpack
+
+_new = tuple.__new__
 
 
 def imported_class(module: str, name: str) -> Any:
@@ -57,6 +60,18 @@ def view_of(array: Any, argument: str, near: Device | None = None) -> View:
 
 def _host(near: Device | None) -> Device:
     return near if near is not None and near.info.memory == "host" else host_device()
+
+
+@lru_cache(maxsize=1024)
+def _aligned_layout(dtype: DType, shape: Shape, strides: Shape) -> Layout:
+    return layout_of(dtype, shape, strides, 0)
+
+
+def numpy_view(array: Array, device: Device, writeable: bool) -> View:
+    """`view_of` for a plain, aligned array and a host device, at a fifth of the cost."""
+    # The data pointer is the first field of an array, in every version of NumPy's binary interface.
+    place = _new(Buffer, (array, ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value))
+    return _new(View, (device, place, _aligned_layout(array.dtype, array.shape, array.strides), writeable, None))
 
 
 def _adopt(array: Any, near: Device | None) -> View | None:

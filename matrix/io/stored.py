@@ -83,12 +83,12 @@ class Watched:
     #: The attributes on which no trace depends.
     _UNWATCHED: ClassVar[tuple[str, ...]] = ()
 
-    def _watched_parts(self) -> Iterable[Any]:
-        """What lies behind those attributes and does matter."""
+    def _watched_parts(self) -> Iterable[tuple[str, Any]]:
+        """What lies behind those attributes and does matter, by name."""
         return ()
 
 
-def watched_in(item: object) -> tuple[Iterable[Any], tuple[str, ...]]:
+def watched_in(item: object) -> tuple[Iterable[tuple[str, Any]], tuple[str, ...]]:
     return (item._watched_parts(), item._UNWATCHED) if isinstance(item, Watched) else ((), ())
 
 

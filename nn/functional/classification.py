@@ -42,8 +42,6 @@ class Checked(Matrix):
 
 
 def _check_labels(labels: Matrix, classes: int, ignored: int) -> None:
-    if type(labels) is Checked:
-        return
     # Most batches have no ignored label, and are spared a kernel. A recording cannot tell yet.
     if recording.current.recorder is None:
         with suppress(IndexError):
@@ -104,6 +102,7 @@ _soft_likelihood = kernel(
 def _over_classes(
     prediction: Any, target: Any, weight: Any, ignored: int, reduction: str, smoothing: float, has_scores: bool
 ) -> Matrix:
+    is_checked = type(target) is Checked
     target = as_target(target, prediction := as_input(prediction, "prediction", None))
     ignored, reduction, smoothing = check_ignore_index(ignored), check_reduction(reduction), check_smoothing(smoothing)
     if prediction.ndim < 2 or 0 in prediction.shape:
@@ -125,7 +124,8 @@ def _over_classes(
         soft = f" for labels, or floats of shape {prediction.shape}" if has_scores else ""
         raise ValueError(f"target: got shape {target.shape}, expected {x.shape[:-1]}{soft}")
     as_dtype(target.dtype, INTEGERS, "target")
-    _check_labels(target, classes, ignored)
+    if not is_checked:
+        _check_labels(target, classes, ignored)
     log_p, labels = log_softmax(wide(x)) if has_scores else wide(x), target[..., None]
     if reduction == "mean" and weight is None and not smoothing:
         return _plain_mean(x, log_p, labels, ignored, has_scores)

@@ -51,7 +51,7 @@ class Call:
 
     def given(self, arrays: Sequence[Matrix]) -> tuple[list[Any], Given]:
         remaining, containers = iter(arrays), list[Any]()
-        twins = [twin_of(part, remaining, at < 2, containers) for at, part in enumerate(self._tree)]
+        twins = [twin_of(part, remaining, at < 2, containers) if part else part for at, part in enumerate(self._tree)]
         return twins, Given.of(arrays, containers)
 
     def invoke(self, twins: Sequence[Any]) -> Any:

@@ -17,7 +17,7 @@ from .tracer import Tracer
 class Jitted(Watched):
     """What `tercet.jit` makes. Call it as the function itself."""
 
-    _UNWATCHED = ("_tracer",)
+    _UNWATCHED = ("_tracer", "_function", "_check")
 
     def __init__(self, function: Callable[..., Any], check: bool) -> None:
         if not callable(function):
@@ -35,8 +35,8 @@ class Jitted(Watched):
         """What the last call ran, and why the function was traced."""
         return self._tracer.report()
 
-    def _watched_parts(self) -> Iterable[Any]:
-        return [self._function]
+    def _watched_parts(self) -> Iterable[tuple[str, Any]]:
+        return [(getattr(self, "__name__", "the function"), self._function)]
 
     def __get__(self, instance: object, _: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -95,6 +95,8 @@ class Outcome:
             at = self.outputs.setdefault(memory, len(self.outputs)) if is_output else memory.position
             place = is_output, at, view.layout, view.buffer.address - memory.address, view.writeable
             self.form.append(place)
+            if is_output and place[2:] == (memory.layout, 0, True):
+                return lambda frame: wrap(frame.outputs[at])
             return _view_builder(*place)
         if children(item) is not None and not is_lasting(item):
             return self._container(item, is_result, depth)
@@ -126,6 +128,8 @@ class Outcome:
     def apply(self, frame: Frame) -> Any:
         """Change the caller's containers, and give the result."""
         result = self._result(frame)
+        if not self._changes:
+            return result
         for at, new in [(at, build(frame)) for at, build in self._changes]:
             if isinstance(container := frame.arguments.containers[at], dict):
                 container.clear()

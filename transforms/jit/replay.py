@@ -21,6 +21,8 @@ from ..programs.watch import Watch, raw_view
 from .arguments import Arguments
 from .outcome import Frame, Outcome
 
+_new = tuple.__new__
+
 
 class _Ranges:
     """Tells quickly whether a range of bytes meets any of some others."""
@@ -31,11 +33,12 @@ class _Ranges:
             own = sorted(span[1:3] for span in spans if span.space == space)
             self._spaces[space] = [low for low, _ in own], list(accumulate((high for _, high in own), max))
 
-    def meet(self, view: View) -> bool:
+    def meet(self, view: View, low: int, high: int) -> bool:
+        """`low` and `high` are the view's extent."""
         if (own := self._spaces.get(address_space(view))) is None:
             return False
-        low, high = byte_range(view)
-        return (at := bisect_left(own[0], high)) > 0 and own[1][at - 1] > low
+        address = view[1][1]
+        return (at := bisect_left(own[0], address + high)) > 0 and own[1][at - 1] > address + low
 
 
 class _Sharing:
@@ -45,6 +48,7 @@ class _Sharing:
         self._inputs = [(memory.position, memory.is_written) for memory in memories if memory.role is Role.ARGUMENT]
         self._fixed = [memory.span for memory in memories if memory.role is Role.FIXED and memory.data is None]
         self._written = _Ranges([span for span in self._fixed if span.is_written])
+        self._extents = [(at, *inputs[at].layout.extent) for at, _ in self._inputs]
         self._writes_inputs = any(is_written for _, is_written in self._inputs)
         self._pattern, self._last = self._pattern_of(inputs), self._places(inputs)
         self.matters = bool(self._inputs) and (self._writes_inputs or any(span.is_written for span in self._fixed))
@@ -60,7 +64,10 @@ class _Sharing:
 
     def is_as_traced(self, inputs: Sequence[View]) -> bool:
         if not (self._pattern or self._writes_inputs):
-            return not any(self._written.meet(inputs[at]) for at, _ in self._inputs)
+            for at, low, high in self._extents:  # noqa: SIM110
+                if self._written.meet(inputs[at], low, high):
+                    return False
+            return True
         if (places := self._places(inputs)) != self._last:
             if self._pattern_of(inputs) != self._pattern:
                 return False
@@ -97,7 +104,8 @@ class Replay:
 
         # What NumPy has worked out from an array is built in. One that the program itself changes cannot be watched.
         written = _Ranges([memory.span for memory in changed])
-        own = [pair for pair in watch.arrays if not written.meet(raw_view(pair[1]))]
+        views = [raw_view(array) for _, array in watch.arrays]
+        own = [pair for pair, view in zip(watch.arrays, views) if not written.meet(view, *view.layout.extent)]
         self._contents = [Contents(name, array, recorder.constant_bytes) for name, array in own]
         self.changes_numpy = len(own) < len(watch.arrays)
         places = [
@@ -157,4 +165,4 @@ class Replay:
         program.run(moving)
         for action in self._actions:
             action()
-        return self._outcome.apply(Frame(arguments, inputs, outputs, program.outcomes))
+        return self._outcome.apply(_new(Frame, (arguments, inputs, outputs, program.outcomes)))

@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from ...devices.protocol import Device
@@ -30,6 +31,16 @@ _MOST_FAILURES = 3
 #: So many traces for other reasons than new shapes earn a warning, if they are more than a quarter of the calls.
 MANY_TRACES = 32
 _LARGE_ARENA = 1 << 20
+_NOTHING: list[Any] = []
+_form_of = itemgetter(0, 2, 3)
+
+
+def _taken_apart(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
+    arguments = Arguments()
+    arguments.add(args)
+    if kwargs:
+        arguments.add_part("named", kwargs, True)
+    return arguments
 
 
 class Tracer:
@@ -52,7 +63,7 @@ class Tracer:
             return self._function(*args, **kwargs)
         # Inside another transform the function's operations are that one's business.
         if own.running or own.hidden or recording.current.recorder or self._thread == threading.get_ident():
-            (arguments := Arguments()).add(tree := (args, kwargs, list[Any]()))
+            arguments, tree = _taken_apart(args, kwargs), (args, kwargs, list[Any]())
             device = arguments.device() or listening.current.device or self._device_of_closure(arguments)
             inputs = [view_for(array, device) for array in arguments.arrays]
             return Call(self._function, tree, arguments, inputs, (), device).plainly()
@@ -80,17 +91,18 @@ class Tracer:
         return scope
 
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        (arguments := Arguments()).add((args, kwargs))
-        scope, objects = self._scope_for(arguments), len(arguments.objects)
-        slots = scope.moving
-        before = [slot.get() for slot in slots]
-        arguments.add([state := before.copy()], False)
-        if len(arguments.objects) > objects:
-            scope.keep_still()
-            return self._call(args, kwargs)
+        arguments = _taken_apart(args, kwargs)
+        scope = self._scope_for(arguments)
+        slots, before, state = scope.moving, _NOTHING, _NOTHING
+        if slots:
+            slots, objects, before = [*slots], len(arguments.objects), [slot.get() for slot in slots]
+            arguments.add_part("state", state := before.copy(), False)
+            if len(arguments.objects) > objects:
+                scope.keep_still()
+                return self._call(args, kwargs)
         device = arguments.device() or scope.watch.device or listening.current.device or host_device()
         inputs = [view_for(array, device) for array in arguments.arrays]
-        key = tuple(arguments.tokens), tuple([(view[0], view[2], view[3]) for view in inputs])
+        key = tuple(arguments.tokens), tuple(map(_form_of, inputs))
         self._calls += 1
 
         replay = objection = None
@@ -98,11 +110,13 @@ class Tracer:
             if (objection := each.objection(inputs)) is None:
                 replay = each
                 break
-        slots, warning = [*slots], None
         if replay is not None and replay.is_confirmed:
-            result, scope.failures = self._run(replay, arguments, inputs), 0
+            result, warning, scope.failures = self._run(replay, arguments, inputs), None, 0
+            if not slots:
+                return result
         else:
-            call = Call(self._function, (args, kwargs, state), arguments, inputs, slots, device)
+            slots = [*slots]
+            call = Call(self._function, (args, kwargs, state or []), arguments, inputs, slots, device)
             if scope.obstacle is not None:
                 return call.plainly()
             result, warning = self._trace(scope, call, key, replay, objection)

@@ -72,7 +72,20 @@ def _fused_node(group: Sequence[Node], wiring: _Wiring) -> Node:
     return Node(definition, group[0].device, tuple(operands), values, head.settings if head else ())
 
 
+def _in_memory_order(node: Node) -> Node:
+    """A map may take its elements in any order. In that of memory, it matches its neighbours whatever their axes."""
+    if not (isinstance(node.work, Map) and can_fuse(node.work)) or node.work.is_positional:
+        return node
+    first = node.written[0].layout
+    if first.is_dense:
+        return node
+    order, flags = first.memory_order, streams_of(node)
+    operands = (x._replace(layout=x.layout.permuted(order)) if flag else x for x, flag in zip(node.operands, flags))
+    return node._replace(operands=tuple(operands))
+
+
 def fused(graph: Graph) -> Graph:
+    graph = graph._replace(nodes=tuple(map(_in_memory_order, graph.nodes)))
     live = Liveness(graph)
     wired: list[tuple[list[Node], _Wiring | None]] = []
     gains: Counter[Any] = Counter()

@@ -15,7 +15,7 @@ from .graph import Graph, Role
 from .simplify import simplified
 
 #: Copying so many bytes takes about as long as binding one launch to other memory.
-_BYTES_FOR_A_BINDING = 1 << 16
+_BYTES_FOR_A_BINDING = 1 << 17
 _MOST_STAGED_BYTES = 1 << 22
 _CACHED_SCHEDULES, _CACHED_NODES = 256, 100_000
 

@@ -114,7 +114,8 @@ def _is_library(package: str) -> bool:
 def _names_in_class(kind: type) -> frozenset[str]:
     """For one of Tercet's own, whose methods are not looked into one by one."""
     members = (getattr(member, "fget", getattr(member, "__wrapped__", member)) for member in vars(kind).values())
-    return frozenset(name for x in members if isinstance(x, FunctionType) for name in _names_in(x.__code__))
+    used = (name for x in members if isinstance(x, FunctionType) for name in _names_in(x.__code__))
+    return frozenset({*used, *vars(kind)})
 
 
 def _holds_arrays(value: object, depth: int = 0) -> bool:
@@ -196,8 +197,9 @@ class Watch:
         if isinstance(item, Matrix):
             self._devices.append((1 - isinstance(item, Parameter), item.device))
             self._foreign += [unwrap(item)] * (unwrap(item).storage is None)
-            for key in ("requires_grad", "grad") if isinstance(item, Parameter) else ():
-                self._add(Slot(item, key, False, f"{name}.{key}"))
+            if isinstance(item, Parameter):
+                self._add(Slot(unwrap(item).storage, "is_trained", False, f"{name}.requires_grad"))
+                self._add(Slot(item, "grad", False, f"{name}.grad"))
         elif isinstance(item, np.ndarray):
             self.arrays.append((name, item))
         elif isinstance(item, dict | list | deque | set):
@@ -261,7 +263,7 @@ class Watch:
 
     def _visit_object(self, name: str, item: Any) -> None:
         kind, (parts, unwatched) = type(item), watched_in(item)
-        self._pending += [(name, part) for part in parts]
+        self._pending += parts
         if isinstance(item, Watched):
             self._own |= {_package(kind.__module__)} - _OURS
         elif not (isinstance(item, SimpleNamespace | Namespace) or self._is_users(kind.__module__)):
