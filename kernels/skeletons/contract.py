@@ -183,6 +183,8 @@ class _ContractKernel(Kernel):
             return np.asarray(Evaluator([contract.widened[which]])(lambda _: raw)[0])
 
         a, b = factor(0, (batches, rows, depth)), factor(1, (batches, depth, columns))
+        # NumPy takes another route for a matrix and its own transpose, so the bits would depend on where they lie.
+        b = b.copy("K") if np.may_share_memory(a, b) else b
         parts = [slice(first, first + part_depth) for first in range(0, max(depth, 1), max(part_depth, 1))]
         with np.errstate(all="ignore"):
             sums = np.concatenate([(a[:, :, part] @ b[:, part]).reshape(-1) for part in parts])

@@ -18,7 +18,7 @@ from ...devices.runtime.memory import copy
 from ...devices.runtime.overlap import address_space, byte_range
 from ...devices.runtime.recording import HostCall, RecordingError
 from ...devices.runtime.view import Storage, View
-from ...kernels.dtypes import RAW, Array
+from ...kernels.dtypes import FLOATS, RAW, Array
 from ...kernels.layout import Layout
 from ...kernels.skeletons.base import READS, WRITES
 from ..gradients.tape import alias_of
@@ -75,7 +75,7 @@ class Recorder(recording.Recorder):
         #: Temporaries and inputs. An entry goes when the last view does, which shows what the function has kept.
         self._own: WeakKeyDictionary[Storage, Memory] = WeakKeyDictionary()
         self._outside: dict[Hashable, Memory] = {}
-        #: A view under each name by which memory from outside has been used.
+        #: A view under each name by which floats from outside have been used.
         self.names: dict[Storage | None, View] = {}
         self._snapshots: dict[Hashable, Snapshot] = {}
         self._nodes: list[tuple[Any, Device, list[tuple[Memory, int, Layout]], tuple[int, ...], tuple[int, ...]]] = []
@@ -132,7 +132,7 @@ class Recorder(recording.Recorder):
 
     def _memory_of(self, view: View, is_written: bool, is_deferred: bool = False) -> Memory:
         if (memory := self.own_memory(view)) is None:
-            self.names[view.storage] = view
+            self.note_name(view)
             owner, array = self._owner(view.storage), view.buffer.handle
             key = owner or (address_space(view), *byte_range(view))
             if (memory := self._outside.get(key)) is None:
@@ -150,6 +150,10 @@ class Recorder(recording.Recorder):
                 self._has_stale_arrays |= self._watch.shows_to_numpy(view)
         memory.is_written |= is_written
         return memory
+
+    def note_name(self, view: View) -> None:
+        if view.layout.dtype in FLOATS and self.own_memory(view) is None:
+            self.names[view.storage] = view
 
     def _snapshot_of(self, view: View) -> Memory:
         """The function may change an array of its own between two uses."""

@@ -249,7 +249,7 @@ class Watch:
             for name in sorted(names & function.__globals__.keys()):
                 self._add(Slot(function.__globals__, name, True, name))
             if "random" in names:
-                self._generators |= {"numpy.random": np.random, "random": random}
+                self._generators |= {"numpy.random": np.random, "the module random": random}
 
     def _visit_class(self, kind: type) -> None:
         self._pending += [(base.__name__, base) for base in kind.__bases__]

@@ -76,8 +76,11 @@ class Body:
         self.closure: list[View] = list(fixed.values())
         #: A view under each name by which it has used memory from outside, since gradients go by those.
         self.names: list[View] = list(recorder.names.values())
-        for action in recorder.actions if recorder.parent else ():
-            recorder.parent.after_each_call(action)  # type: ignore[union-attr]
+        if (parent := recorder.parent) is not None:
+            # The recording around this one sees only the closure's bits.
+            for view in self.names:
+                parent.note_name(view)
+            parent.actions += recorder.actions
 
     @staticmethod
     def _results(function: Function, recorder: Recorder, carries: list[View], rows: list[View]) -> list[View]:

@@ -169,7 +169,8 @@ def _unrolled(step: Step, values: int) -> tuple[Unrolled, int] | None:
 
 def unrolled_for(step: Step, values: int, device: Device) -> Unrolled | None:
     """None where replaying is faster, or is the only way to the device's own bits."""
-    if not device.info.exact:
+    # An evaluator has a library's products, and would pay Python's cost for each single value.
+    if device.info.memory == "host" and not device.info.exact:
         return None
     try:
         found = _unrolled(step, values)
