@@ -98,21 +98,6 @@ class Layout(NamedTuple):
         strides = tuple(0 if length == 1 else stride for length, stride in zip(self.shape, self.strides))
         return Layout(self.dtype, shape, (0,) * (len(shape) - len(strides)) + strides)
 
-    def reshaped(self, shape: Shape) -> Layout | None:
-        """The same elements in the same order under another shape of that size, if strides can express that."""
-        if self.is_dense:
-            return Layout.dense(self.dtype, shape)
-        runs, strides = iter(self.walk()), []
-        left, stride = 1, 1
-        for length in reversed(shape):
-            if left == 1 and length > 1:
-                left, stride = next(runs)
-            if left % length:
-                return None
-            strides.append(stride)
-            left, stride = left // length, stride * length
-        return Layout(self.dtype, shape, tuple(reversed(strides)))
-
     def walk(self) -> tuple[tuple[int, int], ...]:
         """The fewest (length, stride) axes that visit the same elements in the same order, fastest first."""
         axes: list[tuple[int, int]] = []
@@ -124,3 +109,19 @@ class Layout(NamedTuple):
             else:
                 axes.append((length, stride))
         return tuple(axes) or ((1, 1),)
+
+
+def reshaped(layout: Layout, shape: Shape) -> Layout | None:
+    """The same elements in the same order under another shape of that size, if strides can express that."""
+    if layout.is_dense:
+        return Layout.dense(layout.dtype, shape)
+    runs, strides = iter(layout.walk()), []
+    left, stride = 1, 1
+    for length in reversed(shape):
+        if left == 1 and length > 1:
+            left, stride = next(runs)
+        if left % length:
+            return None
+        strides.append(stride)
+        left, stride = left // length, stride * length
+    return Layout(layout.dtype, shape, tuple(reversed(strides)))

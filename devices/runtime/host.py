@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
+from contextlib import suppress
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from ...kernels.dtypes import Array
 from ...kernels.ir.evaluate import host_array
 from ...kernels.layout import Layout
 from ..protocol import Buffer, Device, out_of_memory
+from . import recording
 
 # Large blocks start on a page. NumPy's start 16 bytes into one, and a stream a little ahead of another modulo 4,096
 # makes x86 processors mistake loads for dependent on stores.
@@ -75,6 +78,11 @@ class HostDevice(Device):
         if nbytes <= _SMALL_BYTES:
             memory = _SMALL_TYPES[(nbytes - 1 | 15).bit_length()]()
             return _new(Buffer, (memory, ctypes.addressof(memory)))
+        if recording.active and recording.current.recorder is not None and nbytes > 16 * _PAGE:
+            # A trace seldom touches its memory, so it takes only addresses, and leaves none in the pool.
+            with suppress(OSError, OverflowError):
+                pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+                return Buffer(pages, ctypes.addressof(ctypes.c_char.from_buffer(pages)))
         for _ in range(2):
             try:
                 return _pool.take(nbytes)

@@ -19,7 +19,7 @@ from ...devices.runtime.listening import primitive
 from ...devices.runtime.memory import copy, dense_copy, from_host, reader
 from ...devices.runtime.view import View, ViewOwner, allocate
 from ...kernels.dtypes import INT64, INTEGERS, promote
-from ...kernels.layout import Layout, Shape
+from ...kernels.layout import Layout, Shape, reshaped
 from ...kernels.skeletons import basic
 from . import reductions
 from .operands import check_dtype, result_device
@@ -119,7 +119,7 @@ def reshape(view: View, wanted: Any) -> View:
         shape = tuple(size // known if length == -1 else length for length in shape)
     if -1 in shape or math.prod(shape) != size:
         raise ValueError(f"shape: got {wanted!r}, which cannot hold the {size} elements of shape {view.layout.shape}")
-    layout = view.layout.reshaped(shape)
+    layout = reshaped(view.layout, shape)
     return view.reshaped(layout) if layout else dense_copy(view).reshaped(Layout.dense(view.layout.dtype, shape))
 
 

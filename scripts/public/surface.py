@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 #: Each public module, and the pages that explain it.
 MODULES = {
-    "tercet": ("matrix", "gradients", "devices", "files", "training"),
+    "tercet": ("matrix", "gradients", "jit", "devices", "files", "training"),
     "tercet.numpy": ("numpy",),
     "tercet.numpy.linalg": ("numpy",),
     "tercet.optim": ("optimizers", "precision"),
@@ -59,13 +59,17 @@ _RETURNED = {
         "tercet.devices.adam.AdamKernel",
         "tercet.matrix.user_kernel.FusedKernel",
         "tercet.matrix.ops.reductions.Stats",
+        "tercet.transforms.jit.function.Jitted",
+        "tercet.transforms.jit.report.JitReport",
     ),
     "tercet.numpy": ("tercet.matrix.namespace.ufuncs.Ufunc",),
     "tercet.optim": ("tercet.optim.options.Group",),
 }
 #: Classes whose instances only Tercet makes, so that their constructors are internal.
 _NOT_CALLED = {"AdamKernel", "Case", "Dataset", "FusedKernel", "Group", "Launch", "Result", "Stats", "StepResult"} | {
-    "Ufunc"
+    "Ufunc",
+    "Jitted",
+    "JitReport",
 }
 #: Members that other parts of Tercet use, and that are internal although they have no underscore.
 _INTERNAL = {

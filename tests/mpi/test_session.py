@@ -40,6 +40,29 @@ def assert_within_rounding(actual, expected, name=""):
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6, equal_nan=False, err_msg=name)
 
 
+JITTED = """
+for name, wrap in (("plain", lambda function: function), ("jit", tercet.jit)):
+    w, table = tercet.Matrix.ones(300, device="cpu"), nn.Embedding(9, 2, sparse=True, device="cpu").initialize(0)
+    optimizer = tercet.optim.Adam([w, table.weight], 0.1, max_grad_norm=1.0, communicator=world)
+
+    @wrap
+    def step(x, ids):
+        dense, rows = tercet.grad(lambda w, table: (np.tanh(w * x).sum() + table(ids) ** 2).sum(), (0, 1))(w, table)
+        return optimizer.step([dense, rows["weight"]], samples=len(ids))
+
+    for number in range(6):
+        ids = np.arange(2 + (number == 3 + world.rank)) + number + world.rank
+        norm = step(np.linspace(-1, world.rank + number, 300, dtype="float32"), ids).grad_norm
+    found[name] = np.concatenate([w.numpy(), table.weight.numpy().ravel(), [norm]])
+"""
+
+
+def test_a_jitted_step_is_shared_by_ranks_that_trace_at_different_times(tmp_path):
+    open_backend("cpu")
+    found = found_by_ranks(2, tmp_path, JITTED)
+    assert same_on_all(found, "jit").tobytes() == same_on_all(found, "plain").tobytes()
+
+
 TRAININGS = """
 from mpi4py import MPI
 

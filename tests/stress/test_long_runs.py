@@ -35,6 +35,26 @@ def test_steps_with_fresh_gradients_clipping_and_skipping(device):
 
 
 @on(*BACK_ENDS if IS_FULL else ("cpu", "cuda"))
+@pytest.mark.parametrize("shapes", [1, 150])
+def test_jitted_steps_with_a_loop(device, shapes):
+    """With many shapes, more than are kept, each call is traced."""
+    optimizer = tercet.optim.Adam([w := Matrix.ones(3, device=device)], max_grad_norm=1.0)
+    sizes, data = itertools.cycle(range(2, 2 + shapes)), np.ones((200, 3), np.float32)
+
+    @tercet.jit
+    def step(xs):
+        value, gradient = tercet.value_and_grad(lambda w: tercet.scan(lambda c, x: (c * w, c + x), w, xs)[1].sum())(w)
+        return value, optimizer.step([gradient / 1000])
+
+    def work(count):
+        for _ in range(count):
+            value, _ = step(data[: next(sizes)])
+        assert value.shape == ()
+
+    assert_flat(device, work, 100_000 if shapes == 1 and device.info.name == "cpu" else 300)
+
+
+@on(*BACK_ENDS if IS_FULL else ("cpu", "cuda"))
 def test_a_session(device):
     session, data = sessions.session(device), sessions.batches(4, 4, 4, 3)
 

@@ -93,7 +93,9 @@ class Program:
         if kind == 7:
             return choose.choice([x.copy, lambda: tnp.zeros_like(x), lambda: tnp.concatenate([x, x[:1]]), lambda: x])()
         if kind == 8:
-            return tnp.cumsum(x, 0) if choose.random() < 0.5 and len(x) < 99 else x[np.arange(len(x) + 2) % max(len(x), 1)]
+            return (
+                tnp.cumsum(x, 0) if choose.random() < 0.5 and len(x) < 99 else x[np.arange(len(x) + 2) % max(len(x), 1)]
+            )
         if kind == 9:
             tnp.add.at(x, np.arange(len(x)) // 2, x.copy())
             return x

@@ -36,7 +36,7 @@ class Call:
         device: Device,
     ) -> None:
         """The tree has the positional arguments, the named ones, and the values of the slots."""
-        self._function, self._tree, self._slots, self._device = function, tree, slots, device
+        self._function, self._tree, self._slots, self.device = function, tree, slots, device
         self.arguments, self.inputs = arguments, inputs
 
     def named_leaves(self) -> Iterator[tuple[str, Any]]:
@@ -60,7 +60,7 @@ class Call:
         try:
             for slot, value in zip(self._slots, state):
                 slot.set(value)
-            with on_device(self._device) if listening.current.device is None else nullcontext():
+            with on_device(self.device) if listening.current.device is None else nullcontext():
                 return trees.mapped(self._as_result, self._function(*args, **kwargs))
         finally:
             state[:] = [slot.get() for slot in self._slots]
@@ -71,7 +71,7 @@ class Call:
         if isinstance(item, float) and recording.current.recorder is not None:
             recording.current.recorder.from_numpy()
         is_numpy = (type(item) is np.ndarray or isinstance(item, np.generic)) and item.dtype in SUPPORTED
-        return Matrix(item, device=self._device) if is_numpy else item
+        return Matrix(item, device=self.device) if is_numpy else item
 
     def deliver(self, result: Any, given: Given, stand_ins: Mapping[int, Any], outcomes: Mapping[int, Any]) -> Any:
         """Where the arrays in the result have their values."""

@@ -24,7 +24,7 @@ from .replay import Replay
 _KINDS: dict[type, str] = {Map: "map", Reduce: "reduction", Contract: "product"}
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class JitReport:
     """Print it, or read its parts. All but `traces` are those of the last call."""
 

@@ -30,7 +30,7 @@ MOST_SCOPES = 16
 _MOST_FAILURES = 3
 #: So many traces for other reasons than new shapes earn a warning, if they are more than a quarter of the calls.
 MANY_TRACES = 32
-_LARGE_ARENA = 1 << 20
+_LARGE_ARENA = 1 << 22
 _NOTHING: list[Any] = []
 _form_of = itemgetter(0, 2, 3)
 
@@ -132,7 +132,7 @@ class Tracer:
         if not replay.is_bound:
             if not self._arenas.suffice(replay.schedule, replay.devices):
                 self._unbind()
-                # What the trace allocated and never touched would otherwise stay in the pool beside the arena.
+                # The trace's temporaries, or a smaller arena, would otherwise stay in the pool beside the new one.
                 for at, nbytes in replay.schedule.arenas:
                     if nbytes >= _LARGE_ARENA:
                         replay.devices[at].release_memory()
@@ -152,6 +152,11 @@ class Tracer:
     ) -> tuple[Any, str | None]:
         """The call's result, and a warning. `earlier` is a replay for this very call that has yet to be confirmed."""
         self._note_reason(scope, call, earlier, objection)
+        if call.device.info.memory != "host" and self._arenas.nbytes >= _LARGE_ARENA:
+            # There a trace takes real memory, about as much as the plain call, so it must not come on top.
+            self._unbind()
+            self._arenas = Arenas()
+            call.device.release_memory()
         trace = Trace(call, self._name, scope.watch, self._is_lenient)
         replay, obstacle, effect = trace.replay, trace.obstacle, trace.effect
         if replay is None:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ...kernels.layout import reshaped
 from ...kernels.skeletons.base import WRITES, Definition
 from ...kernels.skeletons.contract import Contract
 from ...kernels.skeletons.fuse import Part, Use, can_fuse, fuse
@@ -62,7 +63,7 @@ def _fused_node(group: Sequence[Node], wiring: _Wiring) -> Node:
     # One shape for all streams lets a map walk in the order of memory, and the other skeletons need it.
     for shape in dict.fromkeys(domain_of(node).shape for node in ([head] if head else group)):
         layouts = [
-            x.layout.reshaped(shape) if wiring.uses[number].kind == "stream" else x.layout
+            reshaped(x.layout, shape) if wiring.uses[number].kind == "stream" else x.layout
             for x, number in zip(operands, numbers)
         ]
         if all(layouts):

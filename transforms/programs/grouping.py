@@ -15,7 +15,7 @@ from ...devices.runtime.overlap import layouts_overlap
 from ...kernels.ir.graph import is_rare, ordered
 from ...kernels.ir.trace import Stream
 from ...kernels.kernel import MAX_ARRAYS
-from ...kernels.layout import Layout
+from ...kernels.layout import Layout, reshaped
 from ...kernels.skeletons.base import READS, WRITES, Definition
 from ...kernels.skeletons.contract import Contract
 from ...kernels.skeletons.fuse import can_fuse
@@ -213,7 +213,11 @@ class _Grouper:
 def _fits(head: Node | None, traits: Traits, streams: Sequence[_Array]) -> bool:
     if head is None:
         return traits.cost <= (_RARE_COST if traits.has_rare else _MAP_COST)
-    if traits.has_rare or not traits.is_pointwise or not all(x.layout.reshaped(domain_of(head).shape) for x in streams):
+    if (
+        traits.has_rare
+        or not traits.is_pointwise
+        or not all(reshaped(x.layout, domain_of(head).shape) for x in streams)
+    ):
         return False
     if isinstance(head.work, Contract):
         return traits.cost <= _EPILOGUE_COST
