@@ -37,7 +37,7 @@ class Traits(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _traits(work: Definition) -> Traits:
+def traits_of(work: Definition) -> Traits:
     if not isinstance(work, Map):
         return Traits(0, False, True)
     usual = ordered([value for _, value in work.outputs], usual=True)
@@ -79,7 +79,7 @@ class _Group:
         self.floor, self.is_pinned = -1, False
         self.can_fuse = can_fuse(node.work)
         if self.can_fuse:
-            self.size, self.traits = domain_of(node).size, _traits(node.work)
+            self.size, self.traits = domain_of(node).size, traits_of(node.work)
             self.head = None if isinstance(node.work, Map) else node
             self.uses = Counter(operand.block for operand in node.operands)
             self.arrays = _joined(

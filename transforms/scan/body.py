@@ -34,6 +34,13 @@ class Step(NamedTuple):
     outputs: tuple[Operand, ...]
     #: Carries and parts of the closure whose values before each step are wanted too.
     saved: tuple[Operand, ...] = ()
+    #: And results on the way, which the gradient would otherwise compute again.
+    residuals: tuple[Operand, ...] = ()
+
+    @property
+    def stacked(self) -> tuple[Operand, ...]:
+        """All that is stored for each step."""
+        return *self.outputs, *self.saved, *self.residuals
 
     @property
     def written(self) -> set[int]:

@@ -25,6 +25,7 @@ from ..gradients.tape import PARAMETER, thread
 from ..gradients.totals import Totals
 from .body import Body, Function
 from .replayed import run_replayed
+from .residuals import Traced, with_residuals
 from .unrolled import run_unrolled, unrolled_for
 
 #: Traces a function for carries and rows of these layouts.
@@ -82,9 +83,14 @@ class Loop:
         backward = partial(backward, len(carries), len(rows))
         body = trace(backward, their_carries, their_rows)
         reverse = Loop(body, self._device)
+        step = step._replace(saved=saved)
         if order > 1:
             reverse.differentiate(backward, trace, sources, [True] * len(their_rows), order - 1)
-        self._step, self._reverse, self._seeded, self._wanted = step._replace(saved=saved), reverse, seeded, wanted
+        else:
+            step, reverse._step = with_residuals(
+                Traced(step, self._values, self.closure), Traced(body.step, body.values, body.closure)
+            )
+        self._step, self._reverse, self._seeded, self._wanted = step, reverse, seeded, wanted
         self.closure += reverse.closure
 
     def _backward(
@@ -99,9 +105,9 @@ class Loop:
             return [next(remaining) for _ in range(count)]
 
         count, outputs = len(step.carries), len(step.outputs) - 2 * len(self._checks)
-        to_carries, to_stacks = take(count), take(outputs + len(step.saved))
+        to_carries, to_stacks = take(count), take(outputs + len(step.saved) + len(step.residuals))
         inputs, constants, closure = take(len(step.rows)), take(len(sources)), take(len(reverse.closure))
-        saved = take(count + outputs + len(step.saved))[count + outputs :]
+        _, saved, residuals = take(count + outputs), take(len(step.saved)), take(len(step.residuals))
 
         def or_zeros(g: Matrix | None, layout: Layout, *lead: int) -> View:
             if g is None:
@@ -113,6 +119,7 @@ class Loop:
         carries = [or_zeros(to_carries[at], step.carries[at].layout) for at in floats]
         carries += [or_zeros(None, operand.layout) for operand in reverse._step.carries[len(floats) :]]
         rows = [*map(unwrap, (*saved, *inputs)), *(or_zeros(to_stacks[at], layouts[at], length) for at in self._seeded)]
+        rows += map(unwrap, residuals)
         views, written = list(map(unwrap, closure)), reverse._step.written
         for at, operand in enumerate(reverse._step.closure):
             views[at] = unheard(dense_copy, views[at]) if operand.block in written else views[at]
@@ -147,15 +154,14 @@ class Loop:
             [*inputs, *sources, *closure[len(own) :]],
             keeps_results=True,
         )
-        return results[: len(carries)], results[len(carries) : len(results) - len(self._step.saved)]
+        return results[: len(carries)], results[len(carries) :][: len(self._step.outputs) - 2 * len(self._checks)]
 
     def _run(
         self, carries: Sequence[View], inputs: Sequence[View], closure: Sequence[View], length: int, is_reversed: bool
     ) -> list[View]:
         step, device = self._step, self._device
         outputs = [
-            allocate(device, Layout.dense(layout.dtype, (length, *layout.shape)))
-            for _, _, layout in (*step.outputs, *step.saved)
+            allocate(device, Layout.dense(layout.dtype, (length, *layout.shape))) for _, _, layout in step.stacked
         ]
         if not length:
             last = list(map(dense_copy, carries))

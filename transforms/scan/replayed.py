@@ -62,24 +62,23 @@ def turn_of(step: Step, values: int) -> Graph:
     blocks = [x._replace(role=Role.FIXED if at in own else Role.TEMPORARY) for at, x in enumerate(step.graph.blocks)]
     counter = Operand(len(blocks), 0, _COUNTER)
     blocks.append(Block(0, _COUNTER.nbytes, Role.FIXED))
-    moves: list[list[Node]] = []
-    for at, row in enumerate((*step.rows, *step.outputs, *step.saved)):
+    before: list[Node] = []
+    after: list[Node] = []
+    for at, row in enumerate((*step.rows, *step.stacked)):
         # The graph must not depend on the length, so one row stands for them all, in a block that it does not fill.
         operands, size = (row, Operand(len(blocks), 0, row.layout), counter), row.layout.dtype.itemsize
         blocks.append(Block(0, row.layout.nbytes + 1, Role.FIXED))
         work, settings = (_taking(size), ()) if at < len(step.rows) else (_putting(size), (1, 1, row.layout.size))
-        moves.append([Node(work, 0, operands, (values + at,), settings)] * bool(row.layout.size))
-    taken, put, saved = (
-        [node for move in part for node in move]
-        for first, second in [(len(step.rows), len(step.rows) + len(step.outputs))]
-        for part in (moves[:first], moves[first:second], moves[second:])
-    )
+        if row.layout.size:
+            (before if at < len(step.rows) or row in step.saved else after).append(
+                Node(work, 0, operands, (values + at,), settings)
+            )
     handed_on = [
         Node(basic.copy(old.layout.dtype, old.layout.dtype), 0, (old, new))
         for old, new in zip(step.carries, step.next_carries)
         if new != old and old.layout.size
     ]
-    return Graph(tuple(blocks), (*saved, *taken, *step.graph.nodes, *handed_on, *put, Node(_counting(), 0, (counter,))))
+    return Graph(tuple(blocks), (*before, *step.graph.nodes, *handed_on, *after, Node(_counting(), 0, (counter,))))
 
 
 @dataclass(frozen=True)

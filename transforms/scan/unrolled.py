@@ -51,7 +51,7 @@ class _Machine:
     def __init__(self, step: Step, values: int) -> None:
         self.trace, self.rewriter = LoopTrace(), Rewriter()
         self.trace.most_arrays = _MOST_ARRAYS
-        stacks = (*step.rows, *step.outputs, *step.saved)
+        stacks = (*step.rows, *step.stacked)
         self.trace.scalars += [INT64] * (values + len(stacks))
         self._stacks = [(self.trace.table(x.layout.dtype), self._word(values + at)) for at, x in enumerate(stacks)]
         self._rows = {row.block: at for at, row in enumerate(step.rows)}
@@ -146,17 +146,20 @@ def _unrolled(step: Step, values: int) -> tuple[Unrolled, int] | None:
     """With the number of its operations."""
     nodes, machine = simplified(step.graph).nodes, _Machine(step, values)
     sizes = [unrolled_size(node.work, [x.layout for x in node.operands], node.settings) for node in nodes]
-    moved = sum(operand.layout.size for operand in (*step.carries, *step.outputs, *step.saved))
+    moved = sum(operand.layout.size for operand in (*step.carries, *step.stacked))
     if sum(sizes) > _MOST_ESTIMATED or moved > MOST_OPERATIONS or machine.nbytes > _MOST_PACKED_BYTES:
         return None
-    for at, operand in enumerate(step.saved, len(step.rows) + len(step.outputs)):
-        machine.put(at, operand)
+    stacked = list(enumerate(step.stacked, len(step.rows)))
+    for at, operand in stacked:
+        if operand in step.saved:
+            machine.put(at, operand)
     for machine.node in nodes:
         work, _, operands, _, settings = machine.node
         assert isinstance(work, Definition)
         unroll(work, [operand.layout for operand in operands], settings, machine, machine.rewriter)
-    for at, operand in enumerate(step.outputs, len(step.rows)):
-        machine.put(at, operand)
+    for at, operand in stacked:
+        if operand not in step.saved:
+            machine.put(at, operand)
     for old, new in zip(step.carries, step.next_carries):
         for offset, value in enumerate(machine.elements(new)) if new != old else ():
             machine.write(old, offset, value, old.layout.dtype)
