@@ -57,7 +57,10 @@ class Rewriter:
             args = args[::-1]
         if args and (simpler := self._simplified(op, dtype, args)) is not None:
             return simpler
-        ids = sorted(map(id, args)) if op in ("add", "mul") else map(id, args)
+        ids = sorted(map(id, args)) if op in ("add", "mul") else list(map(id, args))
+        if op == "mul" and args[0] is args[1] and args[0].op == "sub" and dtype.kind == "f":
+            # (a - b)**2 is (b - a)**2, so the distances between all pairs of points are worked out once.
+            ids = [0, *sorted(map(id, args[0].args))]
         key = op, dtype, detail.tobytes() if op == "const" else detail, *ids
         if (node := self._nodes.get(key)) is None:
             self._own.add(node := self._nodes.setdefault(key, Value(op, dtype, tuple(args), detail)))
