@@ -13,7 +13,7 @@ import numpy as np
 from ..devices.interop.foreign import is_device_array, view_of
 from ..devices.protocol import Device
 from ..devices.registry import get_device, pickled_by_name
-from ..devices.runtime import listening
+from ..devices.runtime import listening, recording
 from ..devices.runtime.checks import check_flag, check_same_device, check_shape, check_writeable
 from ..devices.runtime.memory import as_host_array, dense_copy, download, fill, read_number
 from ..devices.runtime.view import View, ViewOwner, allocate
@@ -476,6 +476,7 @@ class Matrix(ViewOwner):
     def __index__(self) -> int:
         if self.shape or self.dtype not in INTEGERS:
             raise TypeError(f"got a {self.dtype} Matrix of shape {self.shape} as an index, expected one integer")
+        recording.forbid("using an array as a Python integer (for a size or an index into a list, pass int(n))")
         return int(self)
 
     def __float__(self) -> float:

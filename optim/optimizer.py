@@ -89,6 +89,7 @@ class Optimizer(Rule, Checkpointed, Watched):
         if taken := [name for name in self.defaults if name in _ARGUMENTS or hasattr(Optimizer, name)]:
             raise TypeError(f"{type(self).__name__}.defaults: got {taken[0]!r}, a name that Optimizer itself uses")
         given = options if lr is _DEFAULT else {"lr": lr, **options}
+        recording.forbid("making an optimizer (do that once, outside)")
         self._defaults = merged({**COMMON, **self.defaults}, given, type(self).__name__)
         self.check(self._defaults)
         self._conditions = Conditions(check_count(seed, "seed"), Limits())

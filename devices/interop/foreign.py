@@ -67,6 +67,10 @@ def _aligned_layout(dtype: DType, shape: Shape, strides: Shape) -> Layout:
     return layout_of(dtype, shape, strides, 0)
 
 
+#: NumPy's array types that add nothing to its arithmetic, as a masked array or one with units does.
+NUMPY_TYPES: set[type] = {np.ndarray, np.memmap}
+
+
 def numpy_view(array: Array, device: Device, writeable: bool) -> View:
     """`view_of` for a plain, aligned array and a host device, at a fifth of the cost."""
     # The data pointer is the first field of an array, in every version of NumPy's binary interface.

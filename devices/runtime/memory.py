@@ -71,7 +71,7 @@ def _before_reading(view: View, action: str) -> None:
 
 def as_host_array(view: View) -> Array:
     """A NumPy array that shares a view of host memory."""
-    _before_reading(view, "handing an array to NumPy (keep to the functions that tercet.numpy has)")
+    _before_reading(view, "handing an array to NumPy (keep to what tercet.numpy has, and join a list with np.stack)")
     view.device.synchronize()
     array = host_array(view.buffer.address, view.layout, view.buffer.handle)
     array.flags.writeable = view.writeable

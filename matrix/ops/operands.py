@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...devices.interop.foreign import is_instance, mark_written, view_of
+from ...devices.interop.foreign import NUMPY_TYPES, is_instance, mark_written, view_of
 from ...devices.protocol import Device
 from ...devices.reproducible import WithoutGemm
 from ...devices.runtime import listening, recording
@@ -75,7 +75,7 @@ def gather_operands(name: str, items: Sequence[Any], outs: Sequence[Any] = ()) -
 
 def near_enough(item: Any, label: str, near: Device | None) -> Any:
     """Inside `grad`, a NumPy array is an operand on every device, so it is copied there."""
-    if listening.current.device is None or near is None or near.info.memory == "host" or type(item) is not np.ndarray:
+    if listening.current.device is None or near is None or near.info.memory == "host" or type(item) not in NUMPY_TYPES:
         return item
     owner = ViewOwner()
     owner._view = from_values(near, item, None, label)

@@ -65,7 +65,8 @@ class Dropout(Layer):
         self.p = check_probability(p, "p")
         # The key, the count of training passes and that of the runs in this step live on the device, so that a
         # replayed step, or each turn of a loop, draws a new mask.
-        self._counter = Matrix([fresh_key(), 0, 0], INT64, "numpy")
+        with recording.paused():
+            self._counter = Matrix([fresh_key(), 0, 0], INT64, "numpy")
         self._rows = 0, 1
 
     def _reseed(self, key: int, step: int) -> None:

@@ -398,6 +398,13 @@ def test_arrays_pass_between_devices(device):
     assert [function(Matrix([float(n)], "float32", device)).item() for n in range(4)] == [2, 5, 8, 11]
 
 
+def test_slices_of_a_mapped_file_are_arguments_like_any_other(tmp_path):
+    np.save(tmp_path / "data.npy", np.arange(12.0))
+    data, function = np.load(tmp_path / "data.npy", "r"), jit(tercet.grad(lambda x: (x * x).sum()))
+    assert [function(data[at : at + 2])[1].item() for at in range(0, 12, 2)] == [2, 6, 10, 14, 18, 22]
+    assert traces(function) == 2
+
+
 def test_it_takes_tensors_and_tells_pytorch_of_a_write():
     tensor = need("torch").ones(2)
     function = jit(lambda x: x.__iadd__(1).sum())

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...devices.interop.foreign import is_device_array, view_of
+from ...devices.interop.foreign import NUMPY_TYPES, is_device_array, view_of
 from ...devices.protocol import Device
 from ...devices.registry import host_device
 from ...devices.runtime import listening
@@ -41,10 +41,10 @@ def device_of(items: Sequence[Any]) -> Device:
 def as_matrix(item: Any, device: Device) -> Any:
     """Any library's array as a Matrix, sharing its memory if the device can. Anything else stays as it is."""
     if isinstance(item, Matrix) or not (
-        is_device_array(item) or (type(item) is np.ndarray and item.dtype in SUPPORTED)
+        is_device_array(item) or (type(item) in NUMPY_TYPES and item.dtype in SUPPORTED)
     ):
         return item
-    if type(item) is np.ndarray and not item.flags.aligned:
+    if type(item) in NUMPY_TYPES and not item.flags.aligned:
         item = item.copy()
     view = view_of(item, "an argument", device)
     return Matrix(item, device=device) if view.device.info.memory == "host" != device.info.memory else wrap(view)

@@ -15,7 +15,7 @@ from ...matrix.matrix import Matrix, wrap
 from .. import trees
 from ..programs.graph import Role
 from ..programs.memories import Memory
-from ..programs.watch import is_plain, plain_key
+from ..programs.slots import is_plain, plain_key
 from .arguments import Arguments, children, rebuilt
 
 

@@ -17,7 +17,7 @@ from ..programs.memories import Memory, Span, clusters
 from ..programs.program import Arenas, Program, compile_kernels
 from ..programs.recorder import Recorded, Recorder
 from ..programs.schedule import schedule_of
-from ..programs.watch import Watch, raw_view
+from ..programs.watch import Watch
 from .arguments import Arguments
 from .outcome import Frame, Outcome
 
@@ -103,24 +103,14 @@ class Replay:
         outcome.outputs = {}
 
         # What NumPy has worked out from an array is built in. One that the program itself changes cannot be watched.
-        written = _Ranges([memory.span for memory in changed])
-        views = [raw_view(array) for _, array in watch.arrays]
-        own = [pair for pair, view in zip(watch.arrays, views) if not written.meet(view, *view.layout.extent)]
+        self.written_numpy = list(recorder.written_numpy.values())
+        own = [(name, array) for name, array in watch.arrays if id(array) not in recorder.written_numpy]
         self._contents = [Contents(name, array, recorder.constant_bytes) for name, array in own]
-        self.changes_numpy = len(own) < len(watch.arrays)
-        places = [
-            (self._fixed[at].buffer.address, members[0].data)
-            for at, (members, _) in enumerate(recorded.contents)
-            if at in self._fixed
-        ]
-        self._trace = (recorded.graph, recorded.values, self._moving, self._outputs, outcome.form), places
+        self._trace = recorded.graph, recorded.values, self._moving, self._outputs, outcome.form
+        self._places = recorded.places()
 
     def agrees_with(self, other: Replay) -> bool:
-        (mine, my_places), (theirs, their_places) = self._trace, other._trace
-        return mine == theirs and all(
-            a == b if a is not None and b is not None else here == there
-            for (here, a), (there, b) in zip(my_places, their_places)
-        )
+        return self._trace == other._trace and self._places.agree_with(other._places)
 
     def objection(self, inputs: Sequence[View]) -> str | None:
         """Why it does not hold for a call with the same key."""

@@ -18,7 +18,7 @@ from ...matrix.matrix import Matrix
 from ..programs.graph import Node, OnHost
 from ..programs.grouping import domain_of
 from ..programs.program import all_nodes, plan_of
-from ..programs.watch import is_plain
+from ..programs.slots import is_plain
 from .replay import Replay
 
 _KINDS: dict[type, str] = {Map: "map", Reduce: "reduction", Contract: "product"}

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from ..programs.watch import MISSING, Slot, Watch
+from ..programs.slots import MISSING, Slot
+from ..programs.watch import Watch
 from .arguments import Arguments
 from .replay import Replay
 
@@ -42,9 +43,9 @@ class Scope:
 
     def catch_up(self) -> None:
         """With whatever has changed between two calls."""
-        changes, resized = self.watch.changes(), self.watch.resized()
-        if changes or resized:
-            self.follow(changes, f"{changes[0][0].name if changes else resized[0]} has changed")
+        changes, reshaped = self.watch.changes(), self.watch.reshaped()
+        if changes or reshaped:
+            self.follow(changes, f"{changes[0][0].name if changes else reshaped[0]} has changed")
         else:
             self.watch.accept()
 

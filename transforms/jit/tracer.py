@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -21,6 +21,7 @@ from ..programs.program import Arenas
 from ..programs.watch import Watch
 from .arguments import Arguments, view_for
 from .call import Call, Trace
+from .guards import ArrayRead
 from .replay import Replay
 from .report import JitReport, descriptions, difference, report_of
 from .scope import Key, Scope
@@ -35,8 +36,8 @@ _NOTHING: list[Any] = []
 _form_of = itemgetter(0, 2, 3)
 
 
-def _taken_apart(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
-    arguments = Arguments()
+def _taken_apart(args: Sequence[Any], kwargs: dict[str, Any], watched: Collection[int] = ()) -> Arguments:
+    arguments = Arguments(watched)
     arguments.add(args)
     if kwargs:
         arguments.add_part("named", kwargs, True)
@@ -45,7 +46,7 @@ def _taken_apart(args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
 
 class Tracer:
     def __init__(self, function: Callable[..., Any], name: str, *, checks: bool, is_lenient: bool = False) -> None:
-        """A lenient one raises no errors of its own, and never runs the function's Python twice in a call."""
+        """A lenient one goes on plainly where another raises for something that cannot be recorded."""
         self._function, self._name, self._checks, self._is_lenient = function, name, checks, is_lenient
         self._scopes: dict[tuple[Any, ...], Scope] = {}
         # One call runs at a time, so all replays share their temporaries' memory.
@@ -93,6 +94,10 @@ class Tracer:
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         arguments = _taken_apart(args, kwargs)
         scope = self._scope_for(arguments)
+        if arguments.containers or scope.moving:
+            arguments.watched = known = scope.watch.known
+            if not known.isdisjoint(map(id, arguments.containers)):
+                arguments = _taken_apart(args, kwargs, known)
         slots, before, state = scope.moving, _NOTHING, _NOTHING
         if slots:
             slots, objects, before = [*slots], len(arguments.objects), [slot.get() for slot in slots]
@@ -168,14 +173,16 @@ class Tracer:
         else:
             effect = trace.counter and f"it changes {trace.counter}"
             del trace
-            if earlier is None:
+            if earlier is None and replay.written_numpy and (obstacle := self._reader_of_numpy(scope, call, replay)):
+                replay = None
+            elif earlier is None:
                 self._confirm_by_kin(scope, call, key, replay)
                 scope.add(key, replay)
             elif replay.agrees_with(earlier):
                 replay, earlier.is_confirmed = earlier, not self._checks
             else:
                 obstacle = _HIDDEN
-            result = self._run(replay, call.arguments, call.inputs)
+            result = call.plainly() if replay is None else self._run(replay, call.arguments, call.inputs)
         scope.failures = scope.failures + 1 if effect else 0
         is_wasteful = self._avoidable_traces >= max(MANY_TRACES, self._calls / 4)
         waste = f"it has been traced {self._avoidable_traces} times, last because {self._reasons[-1]}"
@@ -190,19 +197,30 @@ class Tracer:
         advice = "pass what keeps changing as an array or a NumPy scalar"
         return result, f"{self._name} gains nothing: {waste}; {advice}" if is_wasteful else None
 
+    def _compare(self, scope: Scope, call: Call, replay: Replay) -> None:
+        """With another trace of the same call, in which the NumPy arrays that it changes are under guard."""
+        second = Trace(call, self._name, scope.watch, False, replay.written_numpy)
+        second.abandon()
+        if second.replay is None or not second.replay.agrees_with(replay):
+            scope.give_up(_HIDDEN)
+            raise RecordingError(f"{self._name} cannot be replayed: {_HIDDEN}")
+
+    def _reader_of_numpy(self, scope: Scope, call: Call, replay: Replay) -> str | None:
+        try:
+            self._compare(scope, call, replay)
+        except ArrayRead as read:
+            return f"NumPy or Python reads {read}, which it also changes (keep that array as a Matrix)"
+        return None
+
     def _confirm_by_kin(self, scope: Scope, call: Call, key: Key, replay: Replay) -> None:
         """One comparison serves for all shapes. If the second call has new ones, it is traced twice."""
         kin = scope.kin(key)
-        if self._checks or self._is_lenient or replay.changes_numpy or not kin:
+        if self._checks or self._is_lenient or replay.written_numpy or not kin:
             return
         if not any(other.is_confirmed for other in kin):
-            second = Trace(call, self._name, scope.watch, False)
-            second.abandon()
-            if second.replay is None or not second.replay.agrees_with(replay):
-                scope.give_up(_HIDDEN)
-                raise RecordingError(f"{self._name} cannot be replayed: {_HIDDEN}")
+            self._compare(scope, call, replay)
         for each in (*kin, replay):
-            each.is_confirmed = not each.changes_numpy
+            each.is_confirmed = not each.written_numpy
 
     def _note_reason(self, scope: Scope, call: Call, earlier: Replay | None, objection: str | None) -> None:
         before, self._described = self._described, descriptions(call.named_leaves())

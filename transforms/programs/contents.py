@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ...kernels.dtypes import UINT8, Array
 
 #: An array up to this size is compared whole at each call. So is one up to so many times the size of the constants in
@@ -26,3 +28,9 @@ class Contents:
         if self._array.shape != self._shape:
             return False
         return self._read() == self._bytes if self._memory is None else self._bytes.startswith(self._memory)
+
+    def restore(self) -> None:
+        """Where it has all the values."""
+        array = self._array
+        if self._step == 1 and array.shape == self._shape and not (self.is_current() or array.dtype.hasobject):
+            array[...] = np.frombuffer(self._bytes, array.dtype).reshape(array.shape)

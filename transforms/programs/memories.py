@@ -72,23 +72,26 @@ class Memory:
 
 
 class Snapshot(Memory):
-    """A NumPy array that the function may have made itself, as it was when it was used."""
+    """A NumPy array as it was when it was used. One from outside the function has an `original`."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, original: Memory | None) -> None:
         super().__init__(view, Role.FIXED)
+        self._original = original
         self._bytes = host_array(self.low, Layout.dense(UINT8, (self.high - self.low,)), view.buffer.handle)
         self.data = self._bytes.tobytes()
 
     def is_current(self) -> bool:
         return self.data is not None and self.data.startswith(self._bytes.data)
 
-    def settle(self) -> None:
+    def settled(self) -> Memory:
         """If the array is unchanged it stays in use, so that a write from outside takes effect. Else its copy does."""
-        if not self.is_current():
-            self._bytes = np.frombuffer(self.data or b"", UINT8)
-            self.view = constant(self.device, self._bytes)
-            shift = self.view.buffer.address - self.low
-            self.low, self.high, self.shift = self.low + shift, self.high + shift, shift
+        if self.is_current():
+            return self._original or self
+        self._bytes, self._original = np.frombuffer(self.data or b"", UINT8), None
+        self.view = constant(self.device, self._bytes)
+        shift = self.view.buffer.address - self.low
+        self.low, self.high, self.shift = self.low + shift, self.high + shift, shift
+        return self
 
 
 def clusters(spans: Sequence[Span]) -> list[list[int]]:

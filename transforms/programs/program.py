@@ -11,8 +11,10 @@ from typing import Any
 
 from ...devices.backends.compiling import compile_all
 from ...devices.protocol import Buffer, Command, Device
+from ...devices.runtime import recording
 from ...devices.runtime.host import HostDevice
 from ...devices.runtime.launch import LaunchPlan, prepare
+from ...devices.runtime.listening import unheard
 from ...devices.runtime.recording import Task
 from ...devices.runtime.view import View, allocate
 from ...kernels.dtypes import RAW, UINT8
@@ -21,7 +23,7 @@ from ...kernels.skeletons import basic
 from ...kernels.skeletons.base import Definition
 from .graph import Graph, Node, OnHost, Role
 from .memories import Memory
-from .recorder import Recorded
+from .recorder import Recorded, Recorder
 from .schedule import Schedule, as_recorded, schedule_of
 
 
@@ -160,6 +162,13 @@ def run_once(recorded: Recorded, views: Mapping[Memory, View], optimizes: bool) 
     program = Program(schedule, recorded.devices, recorded.values, fixed, Arenas().buffers(schedule, recorded.devices))
     program.run(moving)
     return program.outcomes
+
+
+def salvage(recorder: Recorder) -> None:
+    """After a trace that will not run."""
+    with recording.paused():
+        if tables := recorder.keep_only_tables():
+            unheard(run_once, recorder.finish(tables), tables, False)
 
 
 def batched(commands: Iterable[tuple[Device, Command]]) -> list[Command]:

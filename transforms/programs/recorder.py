@@ -28,6 +28,17 @@ from .watch import Watch
 
 MOST_OPERATIONS = 1_000_000
 _WORD = 8
+#: A trace takes it on trust that Python does not change a larger NumPy array from outside.
+_MOST_COPIED = 1 << 26
+
+
+class Places(list[tuple[int, bytes | None]]):
+    """The address of each fixed block, and its bytes if it is a constant."""
+
+    def agree_with(self, others: Places) -> bool:
+        return all(
+            a == b if a is not None and b is not None else here == there for (here, a), (there, b) in zip(self, others)
+        )
 
 
 class Recorded(NamedTuple):
@@ -41,6 +52,10 @@ class Recorded(NamedTuple):
     @property
     def limits(self) -> tuple[int, ...]:
         return tuple(device.info.max_buffer for device in self.devices)
+
+    def places(self) -> Places:
+        views = self.fixed_views()
+        return Places((views[at].buffer.address, x[0].data) for at, (x, _) in enumerate(self.contents) if at in views)
 
     def fixed_views(self) -> dict[int, View]:
         """The bits of each block that has a place of its own."""
@@ -88,8 +103,8 @@ class Recorder(recording.Recorder):
         self.stand_ins: dict[int, Any] = {}
         #: The bytes that came from the host as constants.
         self.constant_bytes = 0
-        #: Whether it has written to a NumPy array that the function can read, and would find as it was.
-        self._has_stale_arrays = False
+        #: The NumPy arrays from outside that it has written to, which the function would still find as they were.
+        self.written_numpy: dict[int, tuple[str, Array]] = {}
 
     # Memory
 
@@ -143,11 +158,15 @@ class Recorder(recording.Recorder):
                             "a write into another library's array that the function made (use np.zeros_like(x))"
                         )
                     if is_numpy:
-                        return self._snapshot_of(view)
+                        self.from_numpy()
+                        return self._snapshot_of(view, None)
                 memory = self._outside[key] = Memory(view._replace(storage=owner), Role.FIXED)
             memory.include(view)
-            if is_written and not memory.is_written and self._watch is not None:
-                self._has_stale_arrays |= self._watch.shows_to_numpy(view)
+            if not (is_written or is_deferred) and isinstance(array, np.ndarray) and _span(view) <= _MOST_COPIED:
+                # Python may change the array before the work is done, and even change it back.
+                return self._snapshot_of(view, memory)
+        if is_written and memory.role is not Role.TEMPORARY and self._watch is not None:
+            self.written_numpy |= {id(pair[1]): pair for pair in self._watch.numpy_arrays_in(view)}
         memory.is_written |= is_written
         return memory
 
@@ -155,13 +174,11 @@ class Recorder(recording.Recorder):
         if view.layout.dtype in FLOATS and self.own_memory(view) is None:
             self.names[view.storage] = view
 
-    def _snapshot_of(self, view: View) -> Memory:
-        """The function may change an array of its own between two uses."""
-        self.from_numpy()
+    def _snapshot_of(self, view: View, original: Memory | None) -> Memory:
         snapshot = self._snapshots.get(key := byte_range(view))
         if snapshot is None or not snapshot.is_current():
-            snapshot = self._snapshots[key] = Snapshot(view)
-            self.constant_bytes += snapshot.high - snapshot.low
+            snapshot = self._snapshots[key] = Snapshot(view, original)
+            self.constant_bytes += _span(view) * (original is None)
         return snapshot
 
     def kept(self, known: Iterable[View]) -> tuple[dict[Memory, View], bool]:
@@ -230,7 +247,7 @@ class Recorder(recording.Recorder):
             self.defer(call, limits, [])
 
     def from_numpy(self) -> None:
-        if self._has_stale_arrays:
+        if self.written_numpy:
             self.refuse(
                 "using a value from NumPy after changing a NumPy array, which NumPy still sees as it was "
                 "(keep that array as a Matrix, or work the value out first)"
@@ -262,12 +279,34 @@ class Recorder(recording.Recorder):
 
     # The graph
 
+    def keep_only_tables(self) -> dict[Memory, View]:
+        """For a trace that will not run: drops all work but that on living temporaries which need no argument.
+
+        A cache that is out of sight may hold such a one, and would give it out later with no values in it.
+        """
+
+        def is_settled(memory: Memory) -> bool:
+            is_fixed = memory.role is Role.FIXED and self.parent is None and not self.written_numpy
+            return memory.data is not None or (not memory.is_written and is_fixed) or memory.role is Role.TEMPORARY
+
+        unsettled: set[Memory] = set()
+        nodes, self._nodes = self._nodes, []
+        for node in nodes:
+            work, memories = node[0], [memory for memory, _, _ in node[2]]
+            if getattr(work, "runs_python", False) or any(x in unsettled or not is_settled(x) for x in memories):
+                unsettled |= {memory for memory, access in zip(memories, work.access) if access & WRITES}
+            else:
+                self._nodes.append(node)
+        written = {x for node in self._nodes for (x, _, _), access in zip(node[2], node[0].access) if access & WRITES}
+        if not any(memory in written and memory not in unsettled for memory in self._own.values()):
+            return {}
+        return {memory: view for memory, view in self.kept(())[0].items() if memory in written - unsettled}
+
     def finish(self, results: Iterable[Memory], *, also: Sequence[Memory] = (), joins: bool = True) -> Recorded:
         """`results` are the temporaries that outlive the program. Some memories `also` get a block, used or not."""
         used = list(dict.fromkeys([*(memory for node in self._nodes for memory, _, _ in node[2]), *also]))
-        for memory in used:
-            if isinstance(memory, Snapshot):
-                memory.settle()
+        settled = {memory: memory.settled() if isinstance(memory, Snapshot) else memory for memory in used}
+        used = list(dict.fromkeys(settled.values()))
         outside = [memory for memory in used if memory.role is not Role.TEMPORARY and memory.data is None]
         shared = [[outside[at] for at in cluster] for cluster in clusters([memory.span for memory in outside])]
         if shared and not joins:
@@ -295,7 +334,8 @@ class Recorder(recording.Recorder):
                 work,
                 number_of(device),
                 tuple(
-                    Operand(n := numbers[x], address - contents[n][1] + x.shift, layout) for x, address, layout in own
+                    Operand(n := numbers[settled[x]], address - contents[n][1] + x.shift, layout)
+                    for x, address, layout in own
                 ),
                 values,
                 settings,
@@ -303,6 +343,11 @@ class Recorder(recording.Recorder):
             for work, device, own, values, settings in self._nodes
         ]
         return Recorded(Graph(tuple(blocks), tuple(nodes)), list(devices.values()), self._values, contents)
+
+
+def _span(view: View) -> int:
+    low, high = byte_range(view)
+    return high - low
 
 
 def _role_of(group: Sequence[Memory]) -> Role:

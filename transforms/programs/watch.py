@@ -1,4 +1,4 @@
-"""What a function can reach without being handed it: the names in its globals and closure, and what lies behind them.
+"""Tells whether anything that a function can reach has changed.
 
 A trace has those values built in. So each call checks that they are the same objects, and a trace that has changed one
 is known to have effects in Python.
@@ -8,292 +8,68 @@ from __future__ import annotations
 
 import random
 import sys
-import sysconfig
-from argparse import Namespace
-from collections import deque
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, KeysView
 from contextlib import suppress
-from enum import Enum
-from functools import cache, cached_property, partial
+from functools import cached_property
 from operator import getitem, is_
-from types import (
-    BuiltinMethodType,
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ...devices.interop.foreign import is_device_array, view_of
 from ...devices.protocol import Buffer, Device
 from ...devices.registry import open_device
 from ...devices.runtime.overlap import address_space, byte_range
-from ...devices.runtime.view import View, unwrap
-from ...kernels.dtypes import UINT8
+from ...devices.runtime.view import View
+from ...kernels.dtypes import UINT8, Array
 from ...kernels.layout import Layout
-from ...matrix.io.stored import HasParameters, Watched, watched_in
-from ...matrix.matrix import Matrix, Parameter
-from ...matrix.rows import RowGradient
-
-#: Of a longer list or dict only the length is checked.
-MOST_ITEMS = 10_000
-MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
-_PLAIN = (int, float, complex, str, bytes, range, frozenset, Enum, np.dtype, np.generic, type(None), type(...))
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_CALLED = frozenset({"__call__", "__getitem__", "__getattr__", "__iter__", "__len__", "forward", "backward"})
-_OURS = frozenset({"tercet", "numpy", "builtins", "functools"})
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
-
-
-def is_plain(value: object) -> bool:
-    """Whether it never changes, and any equal value would do as well."""
-    return isinstance(value, _PLAIN) or value is MISSING or type(value) is slice
-
-
-def plain_key(value: Any) -> tuple[type, Any]:
-    """It tells 1 from 1.0 and 0.0 from -0.0, and a NaN is equal to itself."""
-    is_spelt = isinstance(value, float | complex | np.generic | slice)
-    return type(value), repr(value) if is_spelt else value
-
-
-def are_alike(a: object, b: object) -> bool:
-    return a is b or (is_plain(a) and is_plain(b) and plain_key(a) == plain_key(b))
-
-
-class Slot(NamedTuple):
-    """A place that holds a value: an item of a container, or else an attribute."""
-
-    holder: Any
-    key: Any
-    is_item: bool
-    name: str
-
-    @property
-    def identity(self) -> Hashable:
-        return id(self.holder), self.key
-
-    def get(self) -> Any:
-        try:
-            return self.holder[self.key] if self.is_item else getattr(self.holder, self.key)
-        except (LookupError, AttributeError, ValueError):
-            return MISSING
-
-    def set(self, value: Any) -> None:
-        if value is not MISSING:
-            self.holder.__setitem__(self.key, value) if self.is_item else setattr(self.holder, self.key, value)
-        elif self.get() is not MISSING:
-            self.holder.__delitem__(self.key) if self.is_item else delattr(self.holder, self.key)
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-        elif isinstance(constant, str) and constant.isidentifier():
-            yield constant
-
-
-def _package(module: object) -> str:
-    return str(module).partition(".")[0]
-
-
-@cache
-def _is_library(package: str) -> bool:
-    path = getattr(sys.modules.get(package), "__file__", None) or ""
-    is_installed = path.startswith(_INSTALLED) or "site-packages" in path
-    return package != "__main__" and (package == "tercet" or package in sys.stdlib_module_names or is_installed)
-
-
-@cache
-def _names_in_class(kind: type) -> frozenset[str]:
-    """For one of Tercet's own, whose methods are not looked into one by one."""
-    members = (getattr(member, "fget", getattr(member, "__wrapped__", member)) for member in vars(kind).values())
-    used = (name for x in members if isinstance(x, FunctionType) for name in _names_in(x.__code__))
-    return frozenset({*used, *vars(kind)})
-
-
-def _holds_arrays(value: object, depth: int = 0) -> bool:
-    if isinstance(value, list | tuple | dict) and len(value) <= MOST_ITEMS and depth < 8:
-        return any(_holds_arrays(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
-    return isinstance(value, Matrix | HasParameters)
-
-
-def _state_of(generator: Any) -> str:
-    if isinstance(generator, np.random.Generator):
-        return repr(generator.bit_generator.state)
-    with suppress(NotImplementedError):
-        state = generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
-        return repr(hash(state) if isinstance(state, tuple) else [np.asarray(x).tobytes() for x in _leaves(state)])
-    return ""
-
-
-def _leaves(state: Any) -> Iterator[Any]:
-    for item in state.values():
-        yield from _leaves(item) if isinstance(item, dict) else [item]
+from .contents import Contents
+from .reach import MOST_ITEMS, Reach
+from .slots import MISSING, Slot, are_alike
 
 
 class Watch:
     def __init__(self, roots: Iterable[tuple[str, object]], skipped: Collection[Hashable] = ()) -> None:
         """`skipped` are the identities of slots that somebody else looks after."""
-        self._skipped = skipped
-        self._slots: dict[Hashable, tuple[Slot, Any]] = {}
-        #: Each with its name and a copy, for an attribute dict only of the keys.
-        self._containers: list[tuple[Any, str, Any]] = []
-        self.arrays: list[tuple[str, np.ndarray[Any, Any]]] = []
-        self._foreign: list[View] = []
-        self._generators: dict[str, Any] = {}
-        self._devices: list[tuple[int, Device]] = []
-        self._walk(list(roots))
-        self._numpy = [raw_view(array) for _, array in self.arrays]
-        self._sized = [container for container, _, _ in self._containers]
+        self._reach = reach = Reach(roots, skipped)
+        self._skipped, self.arrays = skipped, reach.arrays
+        self._numpy = [raw_view(array) for _, array in reach.arrays]
+        #: Each short container with its name, and its items or keys in order.
+        self._listed = [(name, x, list(x)) for name, x in reach.containers if len(x) <= MOST_ITEMS]
+        self._spaces = [(name, space, {*space, *harmless}) for name, space, harmless in reach.namespaces]
+        self._sized = [container for _, container in reach.containers] + [space for _, space, _ in self._spaces]
+        # An order is lost on a check of each item, and a set has no slots at all.
+        self._keyed = [x for _, x, _ in self._listed if isinstance(x, dict | set)]
         self.accept()
 
     def accept(self) -> None:
         """Take what is there now for `is_current`, where there are no `changes`."""
-        items, attributes = (
-            [slot for slot, _ in self._slots.values() if slot.is_item is kind] for kind in (True, False)
-        )
+        items, attributes = ([x for x, _ in self._reach.slots.values() if x.is_item is kind] for kind in (True, False))
         self._items, self._attributes = (
             ([slot.holder for slot in part], [slot.key for slot in part], [slot.get() for slot in part])
             for part in (items, attributes)
         )
-        self._lengths = list(map(len, self._sized))
-
-    # Walking
-
-    def _walk(self, roots: list[tuple[str, object]]) -> None:
-        """Only the attributes whose names some code on the way uses are followed, so this goes on until none is new."""
-        self._own = {_package(getattr(root, "__module__", None)) for _, root in roots[:1]} - _OURS
-        self._seen: dict[int, object] = {}
-        self._names = set(_CALLED)
-        self._unnamed: list[Slot] = []
-        self._pending = deque(roots)
-        while self._pending:
-            while self._pending:
-                name, item = self._pending.popleft()
-                if not is_plain(item) and id(item) not in self._seen:
-                    self._seen[id(item)] = item
-                    self._visit(name, item)
-            waiting, self._unnamed = self._unnamed, []
-            for slot in waiting:
-                self._add(slot) if slot.key in self._names else self._unnamed.append(slot)
-        self._unnamed = []
-
-    def _is_users(self, module: object) -> bool:
-        return _package(module) in self._own or not _is_library(_package(module))
-
-    def _add(self, slot: Slot) -> None:
-        if slot.identity not in self._skipped and slot.identity not in self._slots and (x := slot.get()) is not MISSING:
-            self._slots[slot.identity] = slot, x
-            self._pending.append((slot.name, x))
-
-    def _visit(self, name: str, item: Any) -> None:
-        if isinstance(item, Matrix):
-            self._devices.append((1 - isinstance(item, Parameter), item.device))
-            self._foreign += [unwrap(item)] * (unwrap(item).storage is None)
-            if isinstance(item, Parameter):
-                self._add(Slot(unwrap(item).storage, "is_trained", False, f"{name}.requires_grad"))
-                self._add(Slot(item, "grad", False, f"{name}.grad"))
-        elif isinstance(item, np.ndarray):
-            self.arrays.append((name, item))
-        elif isinstance(item, dict | list | deque | set):
-            self._visit_container(name, item)
-        elif isinstance(item, tuple):
-            self._pending += [(f"{name}[{at}]", member) for at, member in enumerate(item[:MOST_ITEMS])]
-        elif isinstance(item, FunctionType):
-            self._visit_function(item)
-        elif isinstance(item, MethodType | BuiltinMethodType):
-            owner = name.rpartition(".")[0] or ("self" if isinstance(item, MethodType) else f"the owner of {name}")
-            self._pending += [(name, getattr(item, "__func__", None)), (owner, item.__self__)]
-        elif isinstance(item, partial | property | staticmethod | classmethod | RowGradient):
-            parts = ("func", "args", "keywords", "fget", "__func__", "rows", "values")
-            self._pending += [(name, getattr(item, part, None)) for part in parts]
-        elif isinstance(item, ModuleType):
-            if self._is_users(item.__name__):
-                self._unnamed += [Slot(vars(item), key, True, f"{name}.{key}") for key in vars(item)]
-        elif isinstance(item, type):
-            self._visit_class(item)
-        elif isinstance(item, _GENERATORS):
-            self._generators[name] = item
-        elif is_device_array(item):
-            with suppress(TypeError, ValueError):
-                self._foreign.append(view_of(item, name))
-        else:
-            self._visit_object(name, item)
-
-    def _visit_container(self, name: str, item: Any) -> None:
-        is_short = len(item) <= MOST_ITEMS
-        self._containers.append((item, name, (dict if isinstance(item, dict) else list)(item) if is_short else None))
-        if is_short and not isinstance(item, set):
-            for key in list(item) if isinstance(item, dict) else range(len(item)):
-                self._add(Slot(item, key, True, f"{name}[{key!r}]"))
-
-    def _visit_function(self, function: FunctionType) -> None:
-        # A wrapper takes its `__module__` from what it wraps, but not its globals.
-        code, is_users = function.__code__, self._is_users(function.__globals__.get("__name__"))
-        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            slot = Slot(cell, "cell_contents", False, name)
-            if is_users:
-                self._add(slot)
-            elif callable(value := slot.get()):
-                self._pending.append((name, value))
-        if is_users:
-            self._names |= (names := set(_names_in(code)))
-            self._pending += [("a default", function.__defaults__), ("a default", function.__kwdefaults__)]
-            for name in sorted(names & function.__globals__.keys()):
-                self._add(Slot(function.__globals__, name, True, name))
-            if "random" in names:
-                self._generators |= {"numpy.random": np.random, "the module random": random}
-
-    def _visit_class(self, kind: type) -> None:
-        self._pending += [(base.__name__, base) for base in kind.__bases__]
-        if _package(kind.__module__) == "tercet":
-            self._names |= _names_in_class(kind)
-        for key, member in vars(kind).items() if self._is_users(kind.__module__) else ():
-            if isinstance(member, classmethod):
-                self._pending.append((key, member))
-            elif callable(member) or not key.startswith("__"):
-                self._unnamed.append(Slot(kind, key, False, f"{kind.__name__}.{key}"))
-
-    def _visit_object(self, name: str, item: Any) -> None:
-        kind, (parts, unwatched) = type(item), watched_in(item)
-        self._pending += parts
-        if isinstance(item, Watched):
-            self._own |= {_package(kind.__module__)} - _OURS
-        elif not (isinstance(item, SimpleNamespace | Namespace) or self._is_users(kind.__module__)):
-            return
-        self._pending.append((kind.__name__, kind))
-        members = (key for base in kind.__mro__ for key, x in vars(base).items() if type(x) is MemberDescriptorType)
-        self._unnamed += [Slot(item, key, False, f"{name}.{key}") for key in members if not key.startswith("__")]
-        if isinstance(attributes := getattr(item, "__dict__", None), dict):
-            self._containers.append((attributes, name, {*attributes, *unwatched}))
-            for key, value in list(attributes.items()):
-                if key not in unwatched:
-                    is_weight = isinstance(item, HasParameters) and _holds_arrays(value)
-                    (self._add if is_weight else self._unnamed.append)(Slot(attributes, key, True, f"{name}.{key}"))
-
-    # Questions
+        self._lengths, self._keys = list(map(len, self._sized)), list(map(list, self._keyed))
 
     @cached_property
     def device(self) -> Device | None:
         """That of the weights, or else of an array that is not on the host, or else of any."""
-        ranked = [((rank, device.info.memory == "host"), device) for rank, device in self._devices]
+        ranked = [((rank, device.info.memory == "host"), device) for rank, device in self._reach.devices]
         return min(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
-    def knows(self, item: object) -> bool:
-        return id(item) in self._seen
+    @property
+    def known(self) -> KeysView[int]:
+        """The ids of all that it has met."""
+        return self._reach.seen.keys()
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [slot for slot, _ in self._reach.slots.values()]
 
     def reaches(self, view: View) -> bool:
-        return self.shows_to_numpy(view) or _meets(view, self._foreign)
+        return bool(self.numpy_arrays_in(view)) or any(meet(view, other) for other in self._reach.foreign)
 
-    def shows_to_numpy(self, view: View) -> bool:
-        return _meets(view, self._numpy)
+    def numpy_arrays_in(self, view: View) -> list[tuple[str, Array]]:
+        return [pair for pair, other in zip(self.arrays, self._numpy) if meet(view, other)]
 
     def is_current(self) -> bool:
         """Quickly, and so it may also be false where `changes` finds none."""
@@ -304,47 +80,105 @@ class Watch:
                 list(map(len, self._sized)) == self._lengths
                 and all(map(is_, map(getitem, holders, keys), values))
                 and all(map(is_, map(getattr, objects, names), attributes))
+                and (not self._keyed or list(map(list, self._keyed)) == self._keys)
+                and not any(map(sys.modules.__contains__, self._reach.unimported))
             )
         except (LookupError, AttributeError, ValueError):
             return False
 
     def changes(self) -> list[tuple[Slot, Any]]:
         """The slots that hold something else now, each with what it held. A new key is one too."""
-        found = [(slot, value) for slot, value in self._slots.values() if not are_alike(slot.get(), value)]
-        for container, name, before in self._containers:
-            if isinstance(container, dict) and before is not None:
-                form = "{}.{}" if isinstance(before, set) else "{}[{!r}]"
-                new = [Slot(container, key, True, form.format(name, key)) for key in [*container] if key not in before]
-                found += [(slot, MISSING) for slot in new if slot.identity not in self._skipped]
-        return found
+        found = [(slot, value) for slot, value in self._reach.slots.values() if not are_alike(slot.get(), value)]
+        new = [
+            Slot(space, key, True, f"{name}.{key}")
+            for name, space, keys in self._spaces
+            if isinstance(space, dict)
+            for key in [*space]
+            if key not in keys
+        ]
+        for name, container, before in self._listed:
+            if isinstance(container, dict) and (keys := container.keys() - before):
+                new += [Slot(container, key, True, f"{name}[{key!r}]") for key in container if key in keys]
+        return found + [(slot, MISSING) for slot in new if slot.identity not in self._skipped]
 
-    def resized(self) -> list[str]:
-        """The names of the containers that have grown or shrunk in a way that `changes` does not tell."""
+    def reshaped(self) -> list[str]:
+        """The names of what has changed in a way that `changes` does not tell."""
+        lengths = zip(self._reach.containers, self._lengths)
         return [
-            name
-            for (container, name, before), length in zip(self._containers, self._lengths)
-            if len(container) != length and (before is None or not isinstance(container, dict))
+            *(name for (name, x), length in lengths if length > MOST_ITEMS and len(x) != length),
+            *(name for name, container, before in self._listed if not _has_the_form(container, before)),
+            *(name for name, space, keys in self._spaces if not isinstance(space, dict) and space.keys() - keys),
+            *(f"the module {name}" for name in self._reach.unimported if name in sys.modules),
         ]
 
-    def random_states(self) -> list[tuple[str, str]]:
-        return [(name, _state_of(generator)) for name, generator in self._generators.items()]
+    def undo(self) -> None:
+        for slot, value in self.changes():
+            if isinstance(slot.holder, dict) or not slot.is_item or slot.key < len(slot.holder):
+                slot.set(value)
+        for _, container, before in self._listed:
+            if not _has_the_form(container, before):
+                items = {key: container[key] for key in before} if isinstance(container, dict) else before
+                container.clear()
+                (container.update if isinstance(container, dict | set) else container.extend)(items)
+
+    def interiors(self) -> Interiors:
+        return Interiors(self._reach.generators, self.arrays)
+
+
+def _has_the_form(container: Any, before: list[Any]) -> bool:
+    if isinstance(container, dict):
+        kept = container.keys() & before
+        return [key for key in container if key in kept] == [key for key in before if key in kept]
+    return container == set(before) if isinstance(container, set) else len(container) == len(before)
+
+
+class Interiors:
+    """What can change while every slot holds the same object: generators' states, and NumPy arrays' values."""
+
+    def __init__(self, generators: dict[str, Any], arrays: Iterable[tuple[str, Array]]) -> None:
+        self._generators = [(name, generator, _state_of(generator)) for name, generator in generators.items()]
+        self._contents = [Contents(name, array, 0) for name, array in arrays]
+
+    def drawn(self) -> list[str]:
+        return [name for name, x, state in self._generators if [*_leaves(_state_of(x))] != [*_leaves(state)]]
+
+    def changed(self) -> list[str]:
+        return [contents.name for contents in self._contents if not contents.is_current()]
 
     def undo(self) -> None:
-        for (container, _, before), length in zip(self._containers, self._lengths):
-            if len(container) != length and isinstance(before, list):
-                container.clear()
-                (container.update if isinstance(container, set) else container.extend)(before)
-        for slot, value in self.changes():
-            slot.set(value)
+        drawn = self.drawn()
+        for generator, state in (pair for name, *pair in self._generators if name in drawn):
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = state
+            else:
+                (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
+        for contents in self._contents:
+            contents.restore()
 
 
-def raw_view(array: np.ndarray[Any, Any]) -> View:
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    with suppress(NotImplementedError):
+        is_pythons = generator is random or isinstance(generator, random.Random)
+        return generator.getstate() if is_pythons else generator.get_state(legacy=False)
+    return None
+
+
+def _leaves(state: Any) -> Iterator[Any]:
+    if isinstance(state, dict):
+        for item in state.values():
+            yield from _leaves(item)
+    else:
+        yield state.tobytes() if isinstance(state, np.ndarray) else state
+
+
+def raw_view(array: Array) -> View:
     """The bytes that an array of any dtype spans."""
     low, high = np.lib.array_utils.byte_bounds(array)
     return View(open_device("numpy"), Buffer(array, low), Layout.dense(UINT8, (high - low if array.size else 0,)))
 
 
-def _meets(view: View, others: Iterable[View]) -> bool:
-    space, (low, high) = address_space(view), byte_range(view)
-    ranges = (byte_range(other) for other in others if address_space(other) == space)
-    return any(max(low, start) < min(high, end) for start, end in ranges)
+def meet(a: View, b: View) -> bool:
+    (low, high), (start, end) = byte_range(a), byte_range(b)
+    return max(low, start) < min(high, end) and address_space(a) == address_space(b)

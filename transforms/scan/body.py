@@ -14,11 +14,16 @@ from ...kernels.layout import Layout
 from ..gradients.steps import suspended
 from ..gradients.tape import on_device
 from ..programs.graph import Graph, Operand
+from ..programs.program import salvage
 from ..programs.recorder import Recorder
 from ..programs.watch import Watch
 
 #: From the carries and one row of each input to the next carries and the step's outputs.
 Function = Callable[[list[View], list[View]], tuple[Sequence[View], Sequence[View]]]
+
+
+class StoredArray(RecordingError):
+    """It may be a table in a cache, which a second trace will find filled."""
 
 
 class Step(NamedTuple):
@@ -60,6 +65,9 @@ class Body:
         try:
             with recording.running(recorder), suspended(), on_device(device):
                 results = self._results(function, recorder, given, inputs[len(carries) :])
+        except BaseException:
+            salvage(recorder)
+            raise
         finally:
             for action in recorder.actions:
                 action()
@@ -68,7 +76,10 @@ class Body:
         recorder.checks = []
         kept, is_explained = recorder.kept(results)
         if not is_explained:
-            raise RecordingError("scan: the body stores one of its arrays, of which it has no values yet; return it")
+            salvage(recorder)
+            raise StoredArray("scan: the body stores one of its arrays, of which it has no values yet; return it")
+        for name, _ in recorder.written_numpy.values():
+            raise RecordingError(f"scan: the body writes into the NumPy array {name}; make that a Matrix or a carry")
         memories = [memory for view in (*inputs, *results) if (memory := recorder.own_memory(view))]
         recorded = recorder.finish(kept, also=memories, joins=False)
         if any(other.info is not device.info for other in recorded.devices):
@@ -80,6 +91,7 @@ class Body:
         closure = tuple(Operand(block, 0, view.layout) for block, view in fixed.items())
         self.step = Step(recorded.graph, own[0][:count], own[0][count:], closure, own[1][:count], own[1][count:])
         self.values: list[Any] = recorded.values
+        self._places = recorded.places()
         self.closure: list[View] = list(fixed.values())
         #: A view under each name by which it has used memory from outside, since gradients go by those.
         self.names: list[View] = list(recorder.names.values())
@@ -88,6 +100,9 @@ class Body:
             for view in self.names:
                 parent.note_name(view)
             parent.actions += recorder.actions
+
+    def agrees_with(self, other: Body) -> bool:
+        return (self.step, self.values) == (other.step, other.values) and self._places.agree_with(other._places)
 
     @staticmethod
     def _results(function: Function, recorder: Recorder, carries: list[View], rows: list[View]) -> list[View]:

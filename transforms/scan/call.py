@@ -20,9 +20,8 @@ from ...kernels.layout import Layout
 from ...matrix.matrix import Matrix, wrap
 from .. import trees
 from ..gradients.passes import as_matrix
-from ..programs.contents import Contents
 from ..programs.watch import Watch
-from .body import Body, Function
+from .body import Body, Function, StoredArray
 from .loop import run_loop
 
 _NUMBERS = (bool, int, float)
@@ -105,35 +104,45 @@ class _Tracer:
     def __call__(self, device: Device, function: Function, carries: Sequence[Layout], rows: Sequence[Layout]) -> Body:
         if (watch := self.watch) is None:
             return Body(function, device, carries, rows, None)
-        first, graphs, names = watch, [], []
+        first, interiors, bodies, names = watch, watch.interiors(), list[Body](), []
         # What it sets up when it is first called, it does not change again.
         for is_last in (False, True):
-            randoms, contents = watch.random_states(), [Contents(*pair, 0) for pair in watch.arrays]
             try:
-                body, error = Body(function, device, carries, rows, watch), None
+                bodies.append(Body(function, device, carries, rows, watch))
+                error = None
             except RecordingError as refusal:
                 error = refusal
             except BaseException:
                 first.undo()
+                interiors.undo()
                 raise
-            changed = [*(slot.name for slot, _ in watch.changes()), *watch.resized()]
-            hidden = [name for (name, old), (_, new) in zip(randoms, watch.random_states()) if old != new]
-            hidden += [each.name for each in contents if not each.is_current()]
-            graphs.append(None if error else body.step.graph)
-            if not (changed or hidden or error) and graphs[0] == graphs[-1]:
-                return body
+            changed = [*(slot.name for slot, _ in watch.changes()), *watch.reshaped()]
+            hidden = [*interiors.drawn(), *interiors.changed()]
             names += [*hidden, *changed]
-            if is_last or hidden or error:
+            if not (changed or hidden or error) and bodies[0].step.graph == bodies[-1].step.graph:
+                return bodies[-1]
+            if is_last or hidden or (error and (changed or not isinstance(error, StoredArray))):
                 break
             self.watch = watch = Watch([("the body", self._body)])
         watch.undo()
         first.undo()
+        interiors.undo()
         if error and not names:
             raise error
-        raise RecordingError(
-            f"scan: the body changes {names[0]}, but its Python does not run for each step; "
-            f"keep state in the carry, give results as y, and pass random numbers in with xs"
-        )
+        raise _effect(f"changes {names[0]}")
+
+    def check(self, device: Device, function: Function, body: Body) -> None:
+        """A counter or a generator that is out of the watch's sight shows in another trace."""
+        layouts = ([operand.layout for operand in part] for part in (body.step.carries, body.step.rows))
+        if self.watch is not None and not body.agrees_with(self(device, function, *layouts)):
+            raise _effect("is not the same each time, as if it read a clock, a counter or random numbers")
+
+
+def _effect(action: str) -> RecordingError:
+    return RecordingError(
+        f"scan: the body {action}, but its Python does not run for each step; "
+        f"keep state in the carry, give results as y, and pass random numbers in with xs"
+    )
 
 
 def _device_of(items: Sequence[Any]) -> Device | None:
@@ -158,12 +167,16 @@ def _length_of(inputs: Sequence[tuple[str, View]], length: Any) -> int:
     return count
 
 
+def _row_layouts(inputs: Sequence[View]) -> list[Layout]:
+    return [Layout.dense(view.layout.dtype, view.layout.shape[1:]) for view in inputs]
+
+
 def _as_carries(
     flat: _Flat, named: list[tuple[str, Any]], inputs: list[View], trace: Any, device: Device
 ) -> list[View]:
     """A Python number has no dtype of its own, so it takes that which a step gives to it."""
     items = [x if type(x) in _NUMBERS else _view(x, name, device) for name, x in named]
-    rows = [Layout.dense(view.layout.dtype, view.layout.shape[1:]) for view in inputs]
+    rows = _row_layouts(inputs)
     found: dict[int, Layout] = {}
 
     def probe(carries: list[View], rows: list[View]) -> tuple[list[View], list[View]]:
@@ -193,9 +206,10 @@ def scan_with(
     inputs = [(name, _view(item, name, device)) for name, item in named]
     count, views = _length_of(inputs, length), [view for _, view in inputs]
     flat, trace = _Flat(body, carry, xs, device), partial(tracer, device)
-    last, outputs = run_loop(
-        flat, trace, device, _as_carries(flat, carries, views, trace, device), views, count, reverse
-    )
+    first = _as_carries(flat, carries, views, trace, device)
+    traced = trace(flat, [Layout.dense(*x.layout[:2]) for x in first], _row_layouts(views))
+    tracer.check(device, flat, traced)
+    last, outputs = run_loop(flat, trace, traced, device, first, views, count, reverse)
     return _filled(carry, list(map(wrap, last))), _filled(flat.output, list(map(wrap, outputs)))
 
 

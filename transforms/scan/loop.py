@@ -14,6 +14,8 @@ from ...devices.protocol import Device
 from ...devices.runtime import listening, recording
 from ...devices.runtime.listening import GradientError, unheard
 from ...devices.runtime.memory import copy, dense_copy
+from ...devices.runtime.overlap import overlaps
+from ...devices.runtime.recording import RecordingError
 from ...devices.runtime.view import Storage, View, allocate, unwrap
 from ...kernels.dtypes import FLOATS, arithmetic
 from ...kernels.layout import Layout
@@ -239,16 +241,17 @@ def _step_back(
 def run_loop(
     function: Function,
     trace: Tracing,
+    body: Body,
     device: Device,
     carries: Sequence[View],
     inputs: Sequence[View],
     length: int,
     is_reversed: bool,
 ) -> tuple[list[View], list[View]]:
-    layouts = [Layout.dense(x.layout.dtype, x.layout.shape) for x in carries]
-    body = trace(function, layouts, [Layout.dense(x.layout.dtype, x.layout.shape[1:]) for x in inputs])
+    changed = [view for x, view in zip(body.step.closure, body.closure) if x.block in body.step.written]
+    if any(overlaps(view, rows) for view in changed for rows in inputs):
+        raise RecordingError("scan: the body writes into the memory of xs, expected only to read it; pass a copy")
     loop, sources = Loop(body, device), followed_in(body)
-    del body
     if tapes := steps.followers([*carries, *inputs, *sources]):
         # A layer's own tape has one backward pass at most, however many such are open.
         strict = sum(not tape.is_lenient for tape in thread.running)
