@@ -310,9 +310,9 @@ def test_no_launch_grows_with_the_table(monkeypatch):
         opt = AdamW([Matrix.zeros((length, 37), device="cpu")], max_grad_norm=1.0)
         work.clear()
         opt.step([RowGradient(*draw(1))])
-        return work.copy()
+        return set(work)
 
-    assert work_for(211) == work_for(50_000) != []
+    assert work_for(211) == work_for(50_000) != set()
 
 
 ROWS, VALUES = draw(1, 4)

@@ -51,6 +51,8 @@ def test_jitted_steps_with_a_loop(device, shapes):
             value, _ = step(data[: next(sizes)])
         assert value.shape == ()
 
+    # The caches of plans and schedules, which are bounded, take in each shape once.
+    work(2 * shapes)
     assert_flat(device, work, 100_000 if shapes == 1 and device.info.name == "cpu" else 300)
 
 
