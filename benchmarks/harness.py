@@ -87,6 +87,11 @@ class Bench:
         return self.device.queue  # type: ignore[attr-defined]
 
     @property
+    def is_quick(self) -> bool:
+        """Whether it is only to be seen that the workloads run."""
+        return self.pause == 0
+
+    @property
     def is_gpu(self) -> bool:
         if self.backend != "opencl":
             return self.backend == "cuda"

@@ -61,10 +61,6 @@ def workloads(bench: Bench) -> dict[str, Workload]:
     return found
 
 
-def _is_quick(bench: Bench) -> bool:
-    return bench.pause == 0
-
-
 @cache
 def data() -> tuple[Examples, str]:
     folder = os.environ.get("DATA_DIR") or "/usr/share/datasets/fashion-mnist"
@@ -195,7 +191,7 @@ def check_first_loss(name: str, loss: float, session: tercet.TrainingSession) ->
 
 
 def _epochs(bench: Bench, job: Job) -> list[Row]:
-    steps = 3 if _is_quick(bench) else job.steps[("cpu", "cuda", "opencl").index(bench.backend)]
+    steps = 3 if bench.is_quick else job.steps[("cpu", "cuda", "opencl").index(bench.backend)]
     (examples, origin), session = data(), session_for(bench, job)
     weights = {name: array.numpy() for name, array in session.model.state_dict().items()}
     peers: dict[str, Callable[..., Peer]] = {TORCH: torch_peer}
@@ -229,7 +225,7 @@ def _memory(bench: Bench) -> list[Row]:
     """Of the whole process, so that what the C code and the allocator hold is counted too."""
     if not _STATM.exists():
         return [Row("growth", note=f"missing: {_STATM}")]
-    examples, epochs = (_resized(200), 2) if _is_quick(bench) else (data()[0], 20)
+    examples, epochs = (_resized(200), 2) if bench.is_quick else (data()[0], 20)
     session, batches, resident = session_for(bench, JOBS["mlp-adam"]), Batches(examples, BATCH, seed=0), []
     gc.collect()
     for _ in range(3 + epochs):
@@ -241,7 +237,7 @@ def _memory(bench: Bench) -> list[Row]:
 
 
 def _scaling(bench: Bench) -> list[Row]:
-    size, contenders = 200 if _is_quick(bench) else EXAMPLES, {}
+    size, contenders = 200 if bench.is_quick else EXAMPLES, {}
     for examples in map(_resized, (size, 10 * size)):
         run = partial(finish_epoch, session_for(bench, JOBS["mlp-sgd"]), Batches(examples, BATCH, seed=0))
         contenders[f"{len(examples.y):,} examples"] = Contender(run)
