@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from itertools import cycle, pairwise
 from typing import Any, NamedTuple
 
 import numpy
@@ -14,12 +14,18 @@ Loss = Callable[..., Any]
 
 class Network(NamedTuple):
     weights: Callable[[], dict[str, Any]]
-    batch: Callable[[], tuple[Any, ...]]
+    #: From a seed.
+    batch: Callable[[int], tuple[Any, ...]]
     #: Each takes its library and a function for dropout. It gives the loss, as a function of the weights and a batch.
     for_numpy: Callable[[Any, Any], Loss]
     for_torch: Callable[[Any, Any], Loss]
     #: For tables that get row gradients, the array of the batch that indexes each. The loss is given those rows.
     tables: tuple[int, ...] = ()
+    #: The steps go round so many batches.
+    count: int = 32
+
+    def batches(self, place: Callable[[Any], Any]) -> Iterator[list[Any]]:
+        return cycle([list(map(place, self.batch(3 * seed))) for seed in range(self.count)])
 
 
 def _normal(seed: int, deviation: float, *shape: int) -> Any:
@@ -106,8 +112,8 @@ def transformer_weights() -> dict[str, Any]:
     return weights
 
 
-def transformer_batch() -> tuple[Any, Any]:
-    text = numpy.random.default_rng(1).integers(TOKENS, size=(BATCH, CONTEXT + 1))
+def transformer_batch(seed: int = 0) -> tuple[Any, Any]:
+    text = numpy.random.default_rng(seed).integers(TOKENS, size=(BATCH, CONTEXT + 1))
     return text[:, :-1].copy(), text[:, 1:].copy()
 
 
@@ -164,25 +170,28 @@ def _torch_transformer(torch: Any, _: Any) -> Loss:
 NETWORKS = {
     "logistic": Network(
         lambda: {"w": _normal(0, 0.1, 30), "b": _normal(1, 0.1, 1)},
-        lambda: (_normal(2, 1, 569, 30), _integers(3, 2, 569).astype("float32")),
+        lambda _: (_normal(2, 1, 569, 30), _integers(3, 2, 569).astype("float32")),
         logistic,
         _torch_logistic,
+        count=1,
     ),
     "mlp": Network(
-        lambda: _layers(784, 64, 32, 10), lambda: (_normal(5, 1, 64, 784), _integers(6, 10, 64)), mlp, _torch_mlp
+        lambda: _layers(784, 64, 32, 10), lambda n: (_normal(n, 1, 64, 784), _integers(n, 10, 64)), mlp, _torch_mlp
     ),
     "siren": Network(
         lambda: _layers(2, 64, 64, 64, 1, gain=0.05),
-        lambda: (_normal(5, 0.5, 4096, 2), _normal(6, 0.5, 4096, 1)),
+        lambda _: (_normal(5, 0.5, 4096, 2), _normal(6, 0.5, 4096, 1)),
         siren,
         _torch_siren,
+        count=1,
     ),
     "transformer": Network(transformer_weights, transformer_batch, transformer, _torch_transformer),
     "factors": Network(
         lambda: {"users": _normal(0, 0.1, 100_000, 32), "items": _normal(1, 0.1, 20_000, 32)},
-        lambda: (_integers(2, 100_000, 1024), _integers(3, 20_000, 1024), _normal(4, 1, 1024)),
+        lambda n: (_integers(n, 100_000, 1024), _integers(n + 1, 20_000, 1024), _normal(n + 2, 1, 1024)),
         factors,
         factors,
         (0, 1),
+        count=256,
     ),
 }

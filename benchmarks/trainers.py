@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,11 @@ def peers(bench: Bench, makers: Sequence[Callable[[], Contender]]) -> dict[str, 
     return found
 
 
+def stepping(step: Callable[..., Any], network: Network, place: Callable[[Any], Any]) -> Callable[[], Any]:
+    """The batches are on the device already."""
+    return starmap(step, network.batches(place)).__next__
+
+
 def with_tercet(bench: Bench, network: Network, dropout: float) -> Contender:
     place = partial(tercet.Matrix, device=bench.device)
     weights = {name: place(array) for name, array in network.weights().items()}
@@ -36,11 +42,13 @@ def with_tercet(bench: Bench, network: Network, dropout: float) -> Contender:
 
     @tercet.jit
     def step(*batch: Any) -> Any:
-        value, grads = differentiated({name: weights[name][batch[at]] for name, at in indices.items()} or weights, *batch)
+        value, grads = differentiated(
+            {name: weights[name][batch[at]] for name, at in indices.items()} or weights, *batch
+        )
         optimizer.step({name: tercet.RowGradient(batch[at], grads[name]) for name, at in indices.items()} or grads)
         return value
 
-    return Contender(partial(step, *map(place, network.batch())), bench.device.synchronize)
+    return Contender(stepping(step, network, place), bench.device.synchronize)
 
 
 def jax_on(bench: Bench) -> tuple[Any, Any]:
@@ -94,7 +102,7 @@ def with_jax(bench: Bench, network: Network, dropout: float) -> Contender:
         return network.for_numpy(jax.numpy, partial(jax_dropout, jax, key, dropout))(rows or w, *batch)
 
     run, wait, _ = jax_stepper(bench, loss, weights)
-    return Contender(partial(run, *jax.device_put(network.batch(), device)), wait)
+    return Contender(stepping(run, network, partial(jax.device_put, device=device)), wait)
 
 
 def torch_on(bench: Bench) -> tuple[Any, str, Callable[[], object]]:
@@ -117,17 +125,17 @@ def with_torch(bench: Bench, network: Network, dropout: float, *, compiles: bool
     if compiles and network.tables:
         raise Missing("it does not take sparse gradients")
     weights = {name: torch.tensor(x, device=device, requires_grad=True) for name, x in network.weights().items()}
-    batch, indices = [torch.tensor(x, device=device) for x in network.batch()], dict(zip(weights, network.tables))
+    indices = dict(zip(weights, network.tables))
     make = torch.optim.SparseAdam if indices else partial(torch.optim.Adam, fused=True)
     optimizer, functions = make(list(weights.values()), LR), torch.nn.functional
     loss = network.for_torch(torch, partial(functions.dropout, p=dropout))
     loss = compiled(bench, torch, loss) if compiles else loss
 
-    def step() -> Any:
+    def step(*batch: Any) -> Any:
         optimizer.zero_grad()
         rows = {name: functions.embedding(batch[at], weights[name], sparse=True) for name, at in indices.items()}
         (value := loss(rows or weights, *batch)).backward()
         optimizer.step()
         return value.detach()
 
-    return Contender(step, wait)
+    return Contender(stepping(step, network, partial(torch.tensor, device=device)), wait)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from ..devices.runtime import recording
@@ -22,6 +23,7 @@ from .step.coefficients import Conditions
 from .step.deferred import defer_step, read_while_traced
 from .step.norm import Limits
 from .step.parameters import ParameterEntry
+from .step.row_sums import split_rows
 from .step.stepper import Stepper
 
 _DEFAULT: Any = object()
@@ -195,15 +197,8 @@ class Optimizer(Rule, Checkpointed, Watched):
         With a communicator they are means over this rank's `samples`; without that count the ranks weigh the same.
         """
         if recording.active and recording.current.recorder is not None:
-            return self._step_later(Optimizer.step, (), grads, grad_scale=grad_scale, samples=samples)
-        conditions, stepper = self._conditions, self._stepper
-        if type(grad_scale) is not float or grad_scale != 1.0:
-            conditions = Conditions(
-                conditions.seed, conditions.limits, check_number(grad_scale, "grad_scale", *GRAD_SCALES, below=False)
-            )
-        if self._schedule is not None:
-            factor = check_number(self._schedule(steps := stepper.steps), f"the schedule's factor for step {steps}")
-            conditions = Conditions(conditions.seed, conditions.limits, conditions.grad_scale, factor)
+            return self._step_later(Optimizer._repeating, (), grads, grad_scale=grad_scale, samples=samples)
+        conditions, stepper = self._next_conditions(grad_scale), self._stepper
         gradients = grads if type(grads) is list else self._gradient_list(grads)
         if len(gradients) != len(stepper.parameters):
             raise ValueError(f"grads: got {len(gradients)}, expected {len(stepper.parameters)}, one for each parameter")
@@ -211,14 +206,37 @@ class Optimizer(Rule, Checkpointed, Watched):
             gradients, conditions, None if samples is None else check_count(samples, "samples", 0, 2**40)
         )
 
+    def _next_conditions(self, grad_scale: float) -> Conditions:
+        conditions = self._conditions
+        if type(grad_scale) is not float or grad_scale != 1.0:
+            conditions = Conditions(
+                conditions.seed, conditions.limits, check_number(grad_scale, "grad_scale", *GRAD_SCALES, below=False)
+            )
+        if self._schedule is not None:
+            steps = self._stepper.steps
+            factor = check_number(self._schedule(steps), f"the schedule's factor for step {steps}")
+            conditions = Conditions(conditions.seed, conditions.limits, conditions.grad_scale, factor)
+        return conditions
+
+    def _repeating(self, gradients: list[Any], grad_scale: float, samples: int | None) -> Callable[[], StepResult]:
+        """A function that takes a step with whatever these arrays hold by then."""
+        step = partial(Optimizer.step, self, gradients, grad_scale=grad_scale, samples=samples)
+        if self._communicator is not None:
+            return step
+        return self._stepper.repeating(step, partial(self._next_conditions, grad_scale))
+
     def _step_later(
-        self, method: Callable[..., StepResult], before: tuple[Any, ...], grads: Any, **options: Any
+        self, prepare: Callable[..., Any], before: tuple[Any, ...], grads: Any, **options: Any
     ) -> StepResult:
-        """In a traced function. Each replay then calls `method(*before, self, gradients, **options)`."""
+        """In a traced function. Each replay then calls what `prepare(*before, self, gradients, **options)` gave."""
         gradients, parameters = self._gradient_list(grads), self._stepper.parameters
         if len(gradients) != len(parameters):
             raise ValueError(f"grads: got {len(gradients)}, expected {len(parameters)}, one for each parameter")
-        return defer_step(method, (*before, self), parameters, gradients, options)
+        if self._communicator is None:
+            # Summing repeated rows needs nothing from the host, so it is traced like any other work.
+            gradients, summed = split_rows(parameters, gradients)
+            gradients = [summed.get(at, gradient) for at, gradient in enumerate(gradients)]
+        return defer_step(prepare, (*before, self), parameters, gradients, options)
 
     def _watched_parts(self) -> Iterable[tuple[str, Any]]:
         return [(parameter.label, parameter.array) for parameter in self._stepper.parameters]
@@ -326,7 +344,7 @@ def parameters_of(optimizer: Optimizer) -> dict[str, Any]:
 def step_later(
     optimizer: Optimizer, method: Callable[..., StepResult], owner: object, grads: Any, **options: Any
 ) -> StepResult:
-    return optimizer._step_later(method, (owner,), grads, **options)
+    return optimizer._step_later(partial, (method, owner), grads, **options)
 
 
 def is_sharded(optimizer: Optimizer) -> bool:

@@ -11,7 +11,7 @@ import tercet
 from tercet import Matrix, nn
 
 from .. import trainers
-from ..harness import TERCET, Bench, Contender, Disagreement, Missing, Row, Workload
+from ..harness import TERCET, Bench, Contender, Disagreement, Row, Workload
 
 #: The channels that enter and leave each block, and its stride.
 _BLOCKS = [(64, 64, 1), (64, 64, 1), *((n // s, n, s) for n in (128, 256, 512) for s in (2, 1))]
@@ -25,9 +25,7 @@ def _resnet(layers: Any, base: Any, norm: Any) -> Any:
     """Tercet's layers have PyTorch's names and weights, so one text serves for both."""
 
     def normed(inputs: int, outputs: int, size: int, stride: int) -> Any:
-        return layers.Sequential(
-            layers.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), norm(outputs)
-        )
+        return layers.Sequential(layers.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), norm(outputs))
 
     class Block(base):  # type: ignore[misc]
         def __init__(self, inputs: int, outputs: int, stride: int) -> None:

@@ -1,4 +1,4 @@
-"""A whole step of models in plain NumPy under `jit`, beside jitted JAX, PyTorch's fused operations and `torch.compile`."""
+"""A whole step of NumPy models under `jit`, beside jitted JAX, PyTorch's fused operations and `torch.compile`."""
 
 from __future__ import annotations
 
@@ -63,7 +63,8 @@ def from_layers(bench: Bench, network: Network) -> Contender:
         optimizer.step(grads)
         return value
 
-    return Contender(partial(step, *(Matrix(x, device=bench.device) for x in network.batch())), bench.device.synchronize)
+    run = trainers.stepping(step, network, partial(Matrix, device=bench.device))
+    return Contender(run, bench.device.synchronize)
 
 
 def _contenders(bench: Bench, name: str, dropout: float) -> dict[str, Contender | Missing]:

@@ -16,6 +16,10 @@ from pathlib import Path
 
 # A younger partial file may belong to a process that is still writing it.
 _ABANDONED_SECONDS = 3600
+#: Past this the entries that have gone unused for longest are removed, until a quarter is free.
+MOST_BYTES = 256 << 20
+#: Measuring the cache takes a while, so it is done for one in so many new entries.
+_PRUNING_INTERVAL = 32
 
 
 def cache_folder() -> Path | None:
@@ -59,6 +63,7 @@ class CacheEntry:
                     path.unlink()
                 elif not found and path.suffix == self._suffix and _digest(path.read_bytes()) == path.stem:
                     found = path
+                    os.utime(path)
         return found
 
     def store(self, binary: bytes) -> Path | None:
@@ -79,4 +84,22 @@ class CacheEntry:
                     os.unlink(partial)
             # Windows cannot replace a library that another process has stored and loaded in the meantime.
             return self.find()
+        if int(self._folder.name, 16) % _PRUNING_INTERVAL == 0:
+            prune(self._folder.parent)
         return path
+
+
+def prune(folder: Path) -> None:
+    files = []
+    for path in folder.glob(f"{'[0-9a-f]' * 32}/*"):
+        with suppress(OSError):
+            status = path.stat()
+            files.append((status.st_mtime, status.st_size, path))
+    if (total := sum(size for _, size, _ in files)) > MOST_BYTES:
+        for _, size, path in sorted(files)[:-1]:
+            if total <= MOST_BYTES * 3 // 4:
+                break
+            total -= size
+            with suppress(OSError):
+                path.unlink()
+                path.parent.rmdir()

@@ -25,16 +25,20 @@ import pyopencl as cl
 import pyopencl.array
 import pyopencl.tools
 
+from ...kernels.codegen.joining import joined
 from ...kernels.dtypes import Array
 from ...kernels.kernel import BUFFER_SHIFT, ENTRY, GROUP_SIZE, MAX_ARRAYS, Kernel, Launch, Schedule
 from ...kernels.layout import Layout
 from ..protocol import Buffer, Command, Device, DeviceError, DeviceInfo, compile_error, out_of_memory
 from ..runtime.view import layout_of
+from . import progress
+from .compiling import BuildsAhead
 from .forks import ForkGuard
 from .probe import is_exact
 
 _POOL_BYTES = 1 << 28
 _LLVMPIPE_DEPTH = 4096
+_POCL = "Portable Computing Language"
 _EXACT_FLAGS = cl.device_fp_config.DENORM | cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
 _OUT_OF_MEMORY = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_RESOURCES", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
 
@@ -145,6 +149,9 @@ class _Program(NamedTuple):
     #: Kept, because Intel's runtime invalidates a program at its last release, even while its kernels live.
     built: Any
     kernel: Any
+    entry: str
+    #: Not empty while its first run is to be waited for, with progress shown. Some drivers finish compiling only then.
+    is_new: list[bool]
 
 
 class _KernelCalls:
@@ -166,12 +173,19 @@ class _KernelCalls:
     def __call__(self) -> None:
         with self._lock:
             if self._has_run and not self._own:
-                self._own = [_with(cl.Kernel(self._program.built, ENTRY), arguments) for _, arguments in self._calls]
+                self._own = [
+                    _with(cl.Kernel(self._program.built, self._program.entry), arguments)
+                    for _, arguments in self._calls
+                ]
             self._has_run = True
             for number, (items, arguments) in enumerate(self._calls):
                 kernel = self._own[number] if self._own else _with(self._program.kernel, arguments)
                 cl.enqueue_nd_range_kernel(self._queue, kernel, (items,), self._group)
         self._queue.flush()
+        if self._program.is_new:
+            self._program.is_new.clear()
+            with progress.compiling():
+                self._queue.finish()
 
 
 def _with(kernel: Any, arguments: Sequence[Any]) -> Any:
@@ -180,7 +194,7 @@ def _with(kernel: Any, arguments: Sequence[Any]) -> Any:
     return kernel
 
 
-class OpenCLDevice(Device):
+class OpenCLDevice(Device, BuildsAhead):
     @_uses_driver
     def __init__(self, queue: Any, name: str, schedule: Schedule | None = None) -> None:
         if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
@@ -195,6 +209,8 @@ class OpenCLDevice(Device):
         # Dropping the event of a write waits for it, so a few are kept.
         self._writes: deque[Any] = deque(maxlen=64)
         self._lock = threading.Lock()
+        #: For sources that have been built together, the program and each one's entry point in it.
+        self._joined: dict[str, tuple[Any, str]] = {}
         self._options = ["-cl-std=CL1.2", "-w"]
         if hardware.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
@@ -245,16 +261,26 @@ class OpenCLDevice(Device):
     def read(self, buffer: Buffer, out: Array) -> None:
         cl.enqueue_copy(self.queue, out, buffer.handle, src_offset=buffer.address)
 
+    def builds(self, kernels: Sequence[Kernel]) -> list[Callable[[], object]]:
+        """PoCL parses its own headers for every program, which takes longer than most kernels do."""
+        if len(kernels) < 2 or self.queue.device.platform.name != _POCL:
+            return []
+        return [partial(self._build_together, [kernel.source("opencl", self.info.schedule) for kernel in kernels])]
+
+    @_uses_driver
+    def _build_together(self, sources: Sequence[str]) -> None:
+        text, entries = joined(sources)
+        built = self._build(text)
+        self._joined = {source: (built, entry) for source, entry in zip(sources, entries)}
+
     @_uses_driver
     def compile(self, kernel: Kernel) -> _Program:
         source = kernel.source("opencl", self.info.schedule)
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", cl.CompilerWarning)
-                built = self._build(source)
+            built, name = self._joined.get(source) or (self._build(source), ENTRY)
         except cl.Error as error:
             raise compile_error(self.info.name, str(error), source) from None
-        entry, size = cl.Kernel(built, ENTRY), GROUP_SIZE[self.info.schedule]
+        entry, size = cl.Kernel(built, name), GROUP_SIZE[self.info.schedule]
         # A kernel that needs many registers can have a lower limit than its device. Mesa 22 answers with its SIMD
         # width instead and runs whole groups all the same, so there it is left to the launch to fail.
         limit = entry.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.queue.device)
@@ -263,14 +289,16 @@ class OpenCLDevice(Device):
                 f"device {self} ({self.info.description}) runs this kernel in groups of at most {limit} work-items, "
                 f"and Tercet needs {size}; use another device"
             )
-        return _Program(built, entry)
+        return _Program(built, entry, name, [True] * (self.info.name.startswith("opencl:") and progress.is_shown()))
 
     def _build(self, source: str) -> Any:
-        try:
-            return cl.Program(self._context, source).build(self._options, [self.queue.device])
-        except KeyError:
-            # PyOpenCL 2026.1 raises this when its cache cannot be written, or holds another processor's binary.
-            return cl.Program(self._context, source).build(self._options, [self.queue.device], cache_dir=False)
+        with warnings.catch_warnings(), progress.compiling():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            try:
+                return cl.Program(self._context, source).build(self._options, [self.queue.device])
+            except KeyError:
+                # PyOpenCL 2026.1 raises this when its cache cannot be written, or holds another processor's binary.
+                return cl.Program(self._context, source).build(self._options, [self.queue.device], cache_dir=False)
 
     @_uses_driver
     def bind(self, program: _Program, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:

@@ -6,15 +6,18 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from string import Template
 
 from ..dtypes import BOOL, FLOAT32, DType
 from ..ir.graph import Value, is_rare, is_zero
 from .dialects import DIALECTS, SPELLINGS, WRAPPING, literal, value_type
 
+BEGIN_ROUTINE, END_ROUTINE = "/* A routine begins. */\n", "/* The routine ends. */\n"
+
 
 @cache
-def _c_file(name: str) -> str:
-    return (Path(__file__).parent / "c" / name).read_text(encoding="utf-8")
+def c_files(*names: str) -> str:
+    return "\n".join((Path(__file__).parent / "c" / name).read_text(encoding="utf-8") for name in names)
 
 
 class Printer:
@@ -77,14 +80,42 @@ class Printer:
         suffix = self.dialect.float32_suffix if node.dtype == FLOAT32 else ""
         return SPELLINGS[node.op].format(*args, type=kind, suffix=suffix)
 
-    def fill(self, files: Sequence[str], defines: Mapping[str, object], holes: Mapping[str, Sequence[str]]) -> str:
-        """The whole source: macros, the dialect's header, and the skeleton's files with each `$hole` line replaced."""
+    def fill(
+        self,
+        files: Sequence[str],
+        defines: Mapping[str, object],
+        holes: Mapping[str, Sequence[str]],
+        common: Mapping[str, object],
+        head: Sequence[str] = (),
+        routines: Iterable[str] = (),
+    ) -> str:
+        """The whole source: the dialect's header, and the skeleton's files with each `$hole` line replaced.
+
+        A routine is the same in many kernels, so it sees only the `common` macros and the files of the `head`.
+        """
 
         def indented(found: re.Match[str]) -> str:
             return "".join(f"{found[1]}{line}\n" for line in holes[found[2]])
 
-        macros = "".join(
-            f"#define {name} {int(value) if isinstance(value, bool) else value}\n" for name, value in defines.items()
-        )
-        body = re.sub(r"^( *)\$(\w+)\n", indented, "\n".join(map(_c_file, files)), flags=re.MULTILINE)
-        return "\n".join((macros, _c_file(self.dialect.header), _c_file("job.h"), body))
+        def filled(names: Iterable[str]) -> str:
+            return re.sub(r"^( *)\$(\w+)\n", indented, c_files(*names), flags=re.MULTILINE)
+
+        if self.dialect is DIALECTS["c"]:
+            # C always has float64, so kernels with it and without can share a routine.
+            common = {name: value for name, value in common.items() if name != "FLOAT64"}
+        parts = [_macros(common), c_files(self.dialect.header, "job.h"), filled(head)]
+        parts += [f"{BEGIN_ROUTINE}{routine}{END_ROUTINE}" for routine in routines]
+        return "\n".join([*parts, _macros(defines), filled(files)])
+
+
+def _macros(defines: Mapping[str, object]) -> str:
+    return "".join(f"#define {name} {int(x) if isinstance(x, bool) else x}\n" for name, x in defines.items())
+
+
+def strided_moves(lines: Iterable[str]) -> list[str]:
+    """The routines for the streams that these lines read and write on a CPU."""
+    moves = sorted({found.groups() for line in lines if (found := re.match(r"(READ|WRITE)_STRIDED\((\w+)", line))})
+    text = Template(c_files("strided.c"))
+    return [
+        text.substitute(name=f"{verb.lower()}_{kind}", type=kind, reads=int(verb == "READ")) for verb, kind in moves
+    ]

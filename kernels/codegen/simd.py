@@ -1,4 +1,4 @@
-"""Prints a map's body as a software pipeline of explicit vectors, for the processors that c/avx2.h serves.
+"""Prints a map's body as a software pipeline of explicit vectors, for the processors that c/x86.h serves.
 
 Left to itself, a compiler emits one long chain for each vector, through the square root and the divide. The processor
 runs out of registers before it sees the next chains, and waits. So the body is cut into stages at those slow
@@ -19,7 +19,6 @@ _SLOW = ("sqrt", "div")
 _LAST_STAGE = 3
 # The body is printed up to six times, so a longer one would take seconds to compile.
 _LONGEST = 400
-_BYTES_AHEAD = 512
 
 
 def suits(nodes: Collection[Value], streams: Collection[Stream], is_long_chain: bool) -> bool:
@@ -40,7 +39,7 @@ def _has_vector_form(node: Value) -> bool:
 
 
 def _type(node: Value) -> str:
-    return f"{value_type(node.dtype)}x8"
+    return f"{value_type(node.dtype)}xW"
 
 
 def _shifts_by_16(node: Value, op: str) -> bool:
@@ -65,7 +64,7 @@ class VectorLoop:
         self._effects: list[tuple[Value, str]] = []
         self._stored: dict[Slot, Value] = {}
         # Printing notes what comes before the loop and after it, what each node reads, and the fixed conditions.
-        self._before = {"i32x8 lanes = LANES_BEFORE;": None}
+        self._before = dict[str, None]()
         self._after: list[str] = []
         self._reads: list[Value] = []
         self._sources: dict[Value, Slot] = {}
@@ -73,12 +72,12 @@ class VectorLoop:
 
     def store(self, stream: Slot, value: Value) -> None:
         if stream.dtype.itemsize == 4:
-            kind = f"{stored_type(stream.dtype)}x8"
+            kind = f"{stored_type(stream.dtype)}xW"
             text = f"*({kind} *)(a{stream.index} + lane) = ({kind}){self._name(value)};"
         else:
             value, skip = (value.args[0], 2) if value in self._computed and _shifts_by_16(value, "shr") else (value, 0)
-            self._before[f"u32x8 even{stream.index} = {{0}};"] = None
-            text = f"STORE_{8 * stream.dtype.itemsize}({stream.index}, (i32x8){self._name(value)}, {skip})"
+            self._before[f"u32xW even{stream.index} = {{0}};"] = None
+            text = f"STORE_{8 * stream.dtype.itemsize}({stream.index}, (i32xW){self._name(value)}, {skip})"
         self._stored[stream] = value
         self._effects.append((value, text))
 
@@ -86,7 +85,7 @@ class VectorLoop:
         self._effects.append((value, f"{self._saved_at(value)} = {self._name(value)};"))
 
     def find_peak(self, number: int, value: Value) -> None:
-        self._before[f"i32x8 peaks{number} = {{0}};"] = None
+        self._before[f"i32xW peaks{number} = {{0}};"] = None
         self._effects.append((value, f"peaks{number} = larger(peaks{number}, {self._name(value)});"))
         self._after.append(f"peak{number} = largest_lane(peaks{number});")
 
@@ -95,23 +94,24 @@ class VectorLoop:
         if not self._effects:
             return []
         stages = self._stages()
-        filled = 8 * (len(stages) - 1)
+        filled = len(stages) - 1
         indices = sorted({stream.index for stream in self._sources.values()})
-        tight = [f"PREFETCH((u8 *)(a{index} + turn) + {_BYTES_AHEAD});" for index in indices]
+        tight = [f"FETCH_TURN(a{index} + turn)" for index in indices]
         # The last stage comes first, so that each takes what the one before it left in the previous turn.
-        lagging = [(8 * number, stage) for number, stage in enumerate(stages)][::-1]
-        for ahead in (0, 8):
+        lagging = list(enumerate(stages))[::-1]
+        for ahead in (0, 1):
             for lag, stage in lagging:
-                place = f"const i64 lane = turn + {ahead - lag}, odd = {(filled + ahead - lag) // 8 % 2};"
+                place = f"const i64 lane = turn + {ahead - lag} * W, odd = {(filled + ahead - lag) % 2};"
                 tight += _block("", [place, *stage])
-        loop = "for (; turn <= whole - 16; turn += 16) "
+        loop = "for (; turn <= whole - 2 * W; turn += 2 * W) "
         usual = [*(f"const flag {name} = 1;" for name in self._conditions), *tight]
         full = _block(f"if ({' && '.join(self._conditions)}) {loop}", usual) if self._conditions else []
-        turn = _block(f"if (turn == {filled}) ", [*full, *_block("else " * bool(full) + loop, tight)])
+        turn = _block(f"if (turn == {filled} * W) ", [*full, *_block("else " * bool(full) + loop, tight)])
         for lag, stage in lagging:
-            place = f"const i64 lane = turn - {lag}, odd = lane >> 3 & 1;"
-            turn += _block(f"if ((u64)(turn - {lag}) < (u64)whole) ", [place, *stage])
-        return [*self._before, *_block(f"for (i64 turn = 0; turn < whole + {filled}; turn += 8) ", turn), *self._after]
+            place = f"const i64 lane = turn - {lag} * W, odd = (u64)lane / W & 1;"
+            turn += _block(f"if ((u64)(turn - {lag} * W) < (u64)whole) ", [place, *stage])
+        whole = _block(f"for (i64 turn = 0; turn < whole + {filled} * W; turn += W) ", turn)
+        return [*self._before, *whole, *self._after]
 
     def _stages(self) -> list[list[str]]:
         texts: dict[Value, str] = {}
@@ -184,7 +184,8 @@ class VectorLoop:
             return self._saved_at(node)
         match node.op:
             case "variable":
-                return f"lanes += NEXT_LANES({', '.join(name(constant(step, INT32)) for step in (1, 8, 15))})"
+                self._before["COUNT_LANES"] = None
+                return "lanes += NEXT_LANES"
             case "load":
                 stream = self._sources[node] = node.detail
                 if stream.dtype.itemsize == 4:
@@ -199,14 +200,14 @@ class VectorLoop:
             case "sqrt":
                 return f"square_root({name(node.args[0])})"
             case "abs":
-                return f"({kind})((i32x8){name(node.args[0])} & {name(constant(0x7FFFFFFF, INT32))})"
+                return f"({kind})((i32xW){name(node.args[0])} & {name(constant(0x7FFFFFFF, INT32))})"
             case "cast" if node.args[0].dtype == BOOL:
                 return f"__builtin_convertvector(-{name(node.args[0])}, {kind})"
             case "cast" if node.is_float or node.args[0].is_float:
                 return f"__builtin_convertvector({name(node.args[0])}, {kind})"
             case "cast" | "bitcast":
                 return f"({kind}){name(node.args[0])}"
-        unsigned = "(u32x8)" if node.op in WRAPPING and node.dtype == INT32 else ""
+        unsigned = "(u32xW)" if node.op in WRAPPING and node.dtype == INT32 else ""
         return f"({kind})({SPELLINGS[node.op].format(*(unsigned + name(arg) for arg in node.args))})"
 
     def _shift(self, node: Value) -> str:
@@ -217,7 +218,7 @@ class VectorLoop:
         if is_narrow_load and _shifts_by_16(node, "shl"):
             self._sources[node] = value.detail
             return f"({kind})LOAD_HIGH({value.detail.index})"
-        return f"({kind})((u32x8){self._name(value)} << {count})"
+        return f"({kind})((u32xW){self._name(value)} << {count})"
 
     def _select(self, node: Value) -> str:
         (condition, a, b), kind, name = node.args, _type(node), self._name
@@ -231,8 +232,8 @@ class VectorLoop:
             return f"{'smaller' if condition.args[0] is a else 'larger'}({name(a)}, {name(b)})"
         if is_zero(a) or is_zero(b):
             mask, kept = (f"~{name(condition)}", b) if is_zero(a) else (name(condition), a)
-            return f"({kind})({mask} & (i32x8){name(kept)})"
-        return f"({kind})blend({name(condition)}, (i32x8){name(a)}, (i32x8){name(b)})"
+            return f"({kind})({mask} & (i32xW){name(kept)})"
+        return f"({kind})blend({name(condition)}, (i32xW){name(a)}, (i32xW){name(b)})"
 
 
 def _block(head: str, lines: Sequence[str]) -> list[str]:

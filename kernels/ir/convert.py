@@ -79,7 +79,7 @@ def to_half(single: Value, stored: DType, noise: Value | None = None) -> Value:
 
 
 def _shortcut(function: str, argument: Value, result: Value) -> Value:
-    """`result`, which a function in c/avx2.h also gets from `argument`, with an instruction made for it."""
+    """`result`, which a function in c/x86.h also gets from `argument`, with an instruction made for it."""
     return Value("shortcut", result.dtype, (result, argument), function)
 
 

@@ -10,11 +10,15 @@ from weakref import WeakKeyDictionary
 
 from ..ir.graph import Value, ordered
 from ..ir.trace import Packer, Slot, Stream, Trace
-from ..kernel import Kernel, Launch, Schedule
+from ..kernel import GROUP_SIZE, Kernel, Launch, Schedule
 from ..layout import Layout
 
 #: What a launch does with an array. Where it may leave some elements as they are, it does both.
 READS, WRITES = 1, 2
+
+
+def common_macros(kernel: Kernel, schedule: Schedule) -> dict[str, object]:
+    return {"FLOAT64": kernel.needs_float64, "GROUP": GROUP_SIZE[schedule]}
 
 
 class PlannedLaunch(NamedTuple):

@@ -12,22 +12,21 @@ from typing import NamedTuple
 import numpy as np
 
 from ..codegen.dialects import stored_type, value_type
-from ..codegen.render import Printer
-from ..dtypes import FLOAT32, FLOAT64, Array, DType, arithmetic
+from ..codegen.render import Printer, c_files
+from ..dtypes import FLOAT64, Array, DType, arithmetic
 from ..ir.convert import widen
 from ..ir.evaluate import Evaluator, raw_array, raw_dtype
 from ..ir.graph import Value, cast, ordered
 from ..ir.trace import Slot, Stream, Trace
-from ..kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
+from ..kernel import Job, Kernel, Launch, Schedule, walk_words
 from ..layout import Layout
-from .base import READS, Definition, PlannedLaunch
+from . import tiles
+from .base import READS, Definition, PlannedLaunch, common_macros
 from .map import PER_JOB, Leaves, access, frequencies
 
-_JOB_WORDS = 11
+_JOB_WORDS = 12
 _PART_DEPTH = 1024
 _MAX_PARTIALS = 1 << 22
-_CPU_ROWS, _CPU_COLUMN_BYTES = 528, 512
-_CPU_TASK_PRODUCTS = 1 << 18
 
 
 class Factor(NamedTuple):
@@ -62,8 +61,7 @@ class Contract(Definition):
     """Arrays: A, B, and the streams that `epilogue(trace, sum)` declares, of shape (matrices, rows, columns).
 
     The settings of a launch are how many of A's axes are rows, how many are k, and the depth of each part of k. With
-    several parts the streams have a matrix for each. The kernels' heavy variant packs A on a CPU, and takes large tiles
-    on a GPU.
+    several parts the streams have a matrix for each. The kernels' variant takes large tiles on a GPU.
     """
 
     def __init__(self, a: DType, b: DType, compute: DType, epilogue: Callable[[Trace, Value], None]) -> None:
@@ -87,37 +85,25 @@ class Contract(Definition):
         a, b = Factor.of(layouts[0], row_axes, k_axes), Factor.of(layouts[1], k_axes)
         streams = [Factor.of(layout) for layout in layouts[2:]]
         batches, rows, depth, columns = a.batch.size, a.outer.size, a.inner.size, b.inner.size
-        matrices = streams[0].batch.size
+        matrices, given = streams[0].batch.size, tuple(part for factor in (a, b, *streams) for part in factor)
         if schedule == "gpu":
-            is_heavy = self.compute.itemsize == 4 and min(rows, columns) > 64 and matrices * rows * columns >= 1 << 21
-            height = width = 128 if is_heavy else 64
+            is_large = self.compute.itemsize == 4 and min(rows, columns) > 64 and matrices * rows * columns >= 1 << 21
+            height = width = 128 if is_large else 64
+            options = _quad_axis(a.outer, a.inner), _quad_axis(b.inner, b.outer), 0
         else:
-            height, width = self._cpu_tile(matrices, rows, part_depth, columns)
-            # Strides of a large power of two would crowd one cache set.
-            is_crowded = a.inner.walk()[0][1] * self.compute.itemsize % 1024 == 0 and columns > 32
-            is_heavy = is_crowded or a.batch.dtype != self.compute
+            # So few columns would leave most lanes idle.
+            is_turned = columns <= 4 and rows >= 4 * columns and a.batch.dtype == b.batch.dtype
+            if is_turned:
+                b, a, *streams = (Factor(x.batch, x.inner, x.outer) for x in (a, b, *streams))
+                rows, columns = columns, rows
+            height, width, packs, pass_depth = tiles.cpu_tile(a[1:], b[1:], matrices, part_depth, self.compute)
+            is_large, options = False, (is_turned, packs, pass_depth)
         groups = matrices * -(-rows // height) * -(-columns // width)
-        words = (batches, rows, columns, depth, part_depth, height, width, matrices)
-        quads = _quad_axis(a.outer, a.inner), _quad_axis(b.inner, b.outer)
-        walked = tuple(part for factor in (a, b, *streams) for part in factor)
-        job = Job(groups, (*words, *quads, *walk_words(walked, _JOB_WORDS)), walked)
+        words = (batches, rows, columns, depth, part_depth, height, width, matrices, *options)
+        walked = [part for factor in (a, b, *streams) for part in factor]
+        job = Job(groups, (*words, *walk_words(walked, _JOB_WORDS)), given)
         launch = Launch([job], len(self.trace.slots), matrices * rows * columns * (part_depth + 8) // 12, part_depth)
-        return PlannedLaunch(self.kernel(tuple(not s.inner.is_dense for s in streams), is_heavy), launch, [0])
-
-    def _cpu_tile(self, matrices: int, rows: int, depth: int, columns: int) -> tuple[int, int]:
-        """As large as the caches allow, then cut until there are tasks enough to share."""
-        panel = 64 // self.compute.itemsize
-        panels, strips = -(-columns // panel), -(-rows // 6)
-        down, across = -(-rows // _CPU_ROWS), -(-panels * 64 // _CPU_COLUMN_BYTES)
-        wanted = min(matrices * rows * depth * columns // _CPU_TASK_PRODUCTS, 16)
-        while matrices * down * across < wanted:
-            if across < panels and (rows // down < 128 or columns // across > 64):
-                across = min(2 * across, panels)
-            elif rows // down >= 96:
-                down *= 2
-            else:
-                break
-        return 6 * -(-strips // down), panel * -(-panels // across)
+        return PlannedLaunch(self.kernel(tuple(not s.inner.is_dense for s in streams), is_large), launch, [0])
 
 
 def _quad_axis(other: Layout, depth: Layout) -> int:
@@ -128,10 +114,10 @@ def _quad_axis(other: Layout, depth: Layout) -> int:
 
 
 class _ContractKernel(Kernel):
-    def __init__(self, definition: Contract, strided: tuple[bool, ...], is_heavy: bool) -> None:
+    def __init__(self, definition: Contract, strided: tuple[bool, ...], is_large: bool) -> None:
         self._contract = definition
         self._strided = strided
-        self._is_heavy = is_heavy
+        self._is_large = is_large
         self._nodes = definition.nodes
         super().__init__(any(node.dtype == FLOAT64 for node in [*self._nodes, *ordered(definition.widened)]))
 
@@ -153,29 +139,27 @@ class _ContractKernel(Kernel):
             "close": [access("WRITE", stream, flag) for stream, flag in streams if stream.stored is not None],
         }
         is_float, size = contract.compute.kind == "f", contract.compute.itemsize
-        defines = {
-            "FLOAT64": self.needs_float64,
-            "GROUP": GROUP_SIZE[schedule],
-            "ARRAYS": len(contract.trace.slots),
+        a, b = (factor.dtype for factor in contract.factors)
+        common = common_macros(self, schedule) | {
             "WALKS": _JOB_WORDS,
-            "LANES": _CPU_COLUMN_BYTES // size if schedule == "cpu" else 4,
-            "HEAVY": self._is_heavy,
-            "TYPE_A": stored_type(contract.factors[0].dtype),
-            "TYPE_B": stored_type(contract.factors[1].dtype),
+            "TYPE_A": stored_type(a),
+            "TYPE_B": stored_type(b),
             # Integers are unsigned here, so that they wrap.
             "SUM": value_type(contract.compute).replace("i", "u"),
             "SUM_BYTES": size,
-            "B_IS_FLOAT32": contract.factors[1].dtype == contract.compute == FLOAT32,
             "SUM_IS_FLOAT": is_float,
-            "MAX_ROWS": _CPU_ROWS,
             "FMA(a, b, c)": printer.fma(contract.compute) if is_float else "((a) * (b) + (c))",
         }
-        files = ("contract.h", "vector.h", "contract_cpu.c") if schedule == "cpu" else ("contract.h", "contract_gpu.c")
-        return printer.fill(files, defines, holes)
+        defines = {"ARRAYS": len(contract.trace.slots), "LANES": "MAX_COLUMNS" if schedule == "cpu" else 4}
+        if schedule == "gpu":
+            return printer.fill(["contract_gpu.c"], defines | {"LARGE": self._is_large}, holes, common, ["contract.h"])
+        common |= {"A_IS_SUM": a == contract.compute, "B_IS_SUM": b == contract.compute, **tiles.LIMITS}
+        routine = c_files("vector.h", "turn.h", "strips.c")
+        return printer.fill(["contract_cpu.c"], defines, holes, common, ["contract.h", "strips.h"], [routine])
 
     def evaluate(self, launch: Launch, addresses: Sequence[int], scalars: bytes) -> None:
         contract, (job,) = self._contract, launch.jobs
-        batches, rows, columns, depth, part_depth = job.words[:5]
+        (batches, rows, depth, _, _, columns), part_depth = (part.size for part in job.layouts[:6]), job.words[4]
         layouts = [Factor(*job.layouts[start : start + 3]).whole for start in range(0, len(job.layouts), 3)]
 
         def factor(which: int, shape: tuple[int, ...]) -> Array:

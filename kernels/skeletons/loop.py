@@ -20,7 +20,7 @@ from ..ir.graph import Value, ordered
 from ..ir.trace import Slot, Table, Trace
 from ..kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule
 from ..layout import Layout
-from .base import READS, WRITES, Definition, PlannedLaunch
+from .base import READS, WRITES, Definition, PlannedLaunch, common_macros
 from .map import CHUNK, Leaves, declare_arrays
 
 #: The most steps of a task in one launch on a GPU. Drivers end longer loops, and llvmpipe does so silently.
@@ -150,14 +150,12 @@ class _LoopKernel(Kernel):
             + [f"{x.before.detail} = {printer.name(x.after)};" for x in trace.carried],
         }
         defines = {
-            "FLOAT64": self.needs_float64,
-            "GROUP": GROUP_SIZE[schedule],
             "ARRAYS": len(trace.slots),
             "HAS_STEPS": trace.step in by_step or bool(trace.carried),
             "IN_SIXTEENS": self._in_sixteens and dialect == "c",
             "HAS_COLUMNS": trace.has_columns,
         }
-        return printer.fill(["loop.c"], defines, holes)
+        return printer.fill(["loop.c"], defines, holes, common_macros(self, schedule))
 
     def evaluate(self, launch: Launch, addresses: Sequence[int], scalars: bytes) -> None:
         trace, (tasks, steps, columns) = self._trace, launch.jobs[0].words[:3]

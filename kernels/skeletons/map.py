@@ -10,15 +10,15 @@ import numpy as np
 
 from ..codegen import simd
 from ..codegen.dialects import stored_type, value_type
-from ..codegen.render import Printer
+from ..codegen.render import Printer, strided_moves
 from ..codegen.stages import Stages
 from ..dtypes import FLOAT64, Array
 from ..ir.evaluate import Evaluator, gather, raw_array
 from ..ir.graph import Value, is_rare, ordered
 from ..ir.trace import BLOCK, Slot, Stream, Table, Trace
-from ..kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
+from ..kernel import Job, Kernel, Launch, Schedule, walk_words
 from ..layout import Layout
-from .base import READS, Definition, PlannedLaunch
+from .base import READS, Definition, PlannedLaunch, common_macros
 
 #: Elements that one group handles.
 CHUNK = 4096
@@ -200,8 +200,6 @@ class _MapKernel(Kernel):
         holes["vector_body"], holes["vector_late_body"] = loops
         unstaged_lanes = BLOCK if any(self._strided) or self._map.is_positional else CHUNK
         defines = {
-            "FLOAT64": self.needs_float64,
-            "GROUP": GROUP_SIZE[schedule],
             "ARRAYS": len(trace.slots),
             "SETTINGS": 2,
             "WALKS": 2 + trace.settings,
@@ -216,11 +214,13 @@ class _MapKernel(Kernel):
             "IS_STAGED": is_staged,
             "GATHERS": any(node.op == "gather" and frequency[node] == PER_ELEMENT for node in nodes),
         }
-        if not has_vectors:
-            return printer.fill([f"map_{schedule}.c"], defines, holes)
-        in_pairs = not peaks and all(stream.dtype.itemsize == 2 for stream, _ in streams)
-        defines |= {"UNSTAGED_LANES": unstaged_lanes, "IN_PAIRS": in_pairs}
-        return printer.fill(["avx2.h", "map_cpu.c"], defines, holes)
+        if has_vectors:
+            in_pairs = not peaks and all(stream.dtype.itemsize == 2 for stream, _ in streams)
+            defines |= {"UNSTAGED_LANES": unstaged_lanes, "IN_PAIRS": in_pairs}
+            defines["HAS_NARROW_STREAMS"] = any(stream.dtype.itemsize < 4 for stream, _ in streams)
+        files = ["x86.h"] * has_vectors + [f"map_{schedule}.c"]
+        moves = strided_moves(holes["open"] + holes["close"]) if schedule == "cpu" else []
+        return printer.fill(files, defines, holes, common_macros(self, schedule), routines=moves)
 
     def _vector_loops(
         self, printer: Printer, varying: Sequence[Value], late: set[Value], carried: Sequence[Value]

@@ -13,22 +13,23 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..codegen.dialects import stored_type, value_type
-from ..codegen.render import Printer
+from ..codegen.render import Printer, strided_moves
 from ..codegen.stages import Stages
 from ..dtypes import FLOAT64, INT64, Array
 from ..ir.evaluate import Evaluator, raw_array
 from ..ir.graph import Value, ordered
 from ..ir.trace import Trace
-from ..kernel import GROUP_SIZE, Job, Kernel, Launch, Schedule, walk_words
+from ..kernel import Job, Kernel, Launch, Schedule, walk_words
 from ..layout import Layout
-from .base import Definition, PlannedLaunch
+from .base import Definition, PlannedLaunch, common_macros
 from .map import PER_JOB, Leaves, access, declare_arrays, frequencies
 
 Totals: TypeAlias = Sequence[Value]
 
 CHUNK = 8192
 _LANES = 128
-_ROWS_ACROSS = 256
+#: The elements that a CPU loads at a time: along a row or, where lanes run across rows, one of each.
+_CPU_RUN = 256
 _GPU_TEAMS = 8
 _JOB_WORDS = 6
 
@@ -117,13 +118,13 @@ class Reduce(Definition):
             at = next((at for at, layout in enumerate(layouts) if not layout.may_repeat_elements), 0)
             across = rows >= 4 and length > 1 and 0 < abs(turned[at].walk()[0][1]) < abs(layouts[at].walk()[0][1])
             # So do very short rows, which would leave most lanes idle.
-            across |= schedule == "cpu" and rows >= 32 and 1 < length <= 16
+            across |= schedule == "cpu" and rows >= 32 and 1 < length <= 4
             walked = turned if across and schedule == "cpu" else layouts
             chunk, chunks = (max(length, 1), 1) if self.whole_rows else (CHUNK, count_chunks(length))
             if schedule == "gpu":
                 tasks, per_group = rows * chunks, _GPU_TEAMS
             elif across:
-                tasks, per_group = -(-rows // _ROWS_ACROSS) * chunks, 1
+                tasks, per_group = -(-rows // _CPU_RUN) * chunks, 1
             else:
                 tasks, per_group = rows * chunks, max(1, CHUNK // max(length, 32))
             strided = tuple([not layout.is_dense for layout in walked])
@@ -176,16 +177,18 @@ class _ReduceKernel(Kernel):
             "finish": printer.declare(ordered(self._results))
             + [printer.store(f"a{s.index}[place]", stored_type(s.dtype), value) for s, value in reduce.outputs],
         }
-        cpu_lanes = _ROWS_ACROSS if self._across else _LANES
         defines = {
-            "FLOAT64": self.needs_float64,
-            "GROUP": GROUP_SIZE[schedule],
             "ARRAYS": len(reduce.trace.slots),
             "WALKS": _JOB_WORDS,
-            "LANES": cpu_lanes if schedule == "cpu" else 4,
+            "LOAD_SIMD": "SIMD" if len(varying) <= 4 else "SHORT_SIMD",
+            "HAS_POSITION": any(node is POSITION for node in nodes),
+            "LANES": _CPU_RUN if schedule == "cpu" else 4,
             "ACROSS": self._across,
         }
-        return printer.fill(("reduce.h", f"reduce_{schedule}.c"), defines, holes)
+        if schedule == "gpu":
+            return printer.fill(("reduce.h", "reduce_gpu.c"), defines, holes, common_macros(self, schedule))
+        files, moves = ("reduce.h", "turn.h", "reduce_cpu.c"), strided_moves(holes["open"])
+        return printer.fill(files, defines, holes, common_macros(self, schedule), routines=moves)
 
     def evaluate(self, launch: Launch, addresses: Sequence[int], scalars: bytes) -> None:
         reduce = self._reduce

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from ...matrix.ops.operands import from_values
 from ...matrix.rows import RowGradient
 from ..result import StepResult
 from .parameters import ParameterEntry, gradient_view
+from .row_sums import RowSums
 
 
 class _Awaited(StepResult):
@@ -36,6 +38,8 @@ class _Awaited(StepResult):
 
 
 def _views_of(parameter: ParameterEntry, gradient: Any) -> list[View]:
+    if isinstance(gradient, RowSums):
+        return list(gradient)
     if not isinstance(gradient, RowGradient):
         return [view] if (view := gradient_view(parameter, gradient)) else []
     label, device = f"the rows of the gradient of {parameter.label}", parameter.view.device
@@ -45,29 +49,35 @@ def _views_of(parameter: ParameterEntry, gradient: Any) -> list[View]:
 
 
 def defer_step(
-    method: Callable[..., StepResult],
+    prepare: Callable[..., Callable[[], StepResult]],
     owners: tuple[Any, ...],
     parameters: Sequence[ParameterEntry],
     gradients: Sequence[Any],
     options: Mapping[str, Any],
 ) -> StepResult:
+    """`prepare(*owners, gradients, **options)` gives the function that each replay calls."""
     recorder, parts = recording.current.recorder, list(map(_views_of, parameters, gradients))
     assert recorder is not None
     # Under MPI, a parameter with no gradient on this rank may get one from another.
     written = [parameter.original for parameter in parameters]
     for view in written:
         listening.before_writing(view)
-    call = recording.HostCall(_prepared, (method, tuple(map(len, parts)), tuple(options.items()), *owners))
+    call = recording.HostCall(_prepared, (prepare, tuple(map(len, parts)), tuple(options.items()), *owners))
     recorder.defer(call, [view for views in parts for view in views], written, result := _Awaited())
     return result
 
 
 def _prepared(
-    views: Sequence[View], method: Callable[..., StepResult], counts: Sequence[int], options: Any, *owners: Any
-) -> Callable[[], StepResult]:
-    arrays = map(wrap, views)
-    gradients = [None if not n else next(arrays) if n == 1 else RowGradient(next(arrays), next(arrays)) for n in counts]
-    return partial(method, *owners, gradients, **dict(options))
+    views: Sequence[View], prepare: Callable[..., Any], counts: Sequence[int], options: Any, *owners: Any
+) -> Any:
+    remaining = iter(views)
+    return prepare(*owners, [_gradient_of([*islice(remaining, count)]) for count in counts], **dict(options))
+
+
+def _gradient_of(views: Sequence[View]) -> Any:
+    if len(views) < 2:
+        return wrap(views[0]) if views else None
+    return RowGradient(*map(wrap, views)) if len(views) == 2 else RowSums(*views)
 
 
 def read_while_traced(owner: object, name: str) -> None:

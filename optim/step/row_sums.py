@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...devices.interop.foreign import is_device_array, view_of
-from ...devices.runtime import checks
+from ...devices.runtime import checks, recording
 from ...devices.runtime.listening import unheard
 from ...devices.runtime.memory import dense_copy, fill
 from ...devices.runtime.view import View, ViewOwner, allocate
@@ -41,14 +41,16 @@ class RowSums(NamedTuple):
 
 
 def has_rows(gradients: Sequence[Any]) -> bool:
-    return any(isinstance(gradient, RowGradient) for gradient in gradients)
+    return any(isinstance(gradient, RowGradient | RowSums) for gradient in gradients)
 
 
 def split_rows(parameters: Sequence[ParameterEntry], gradients: list[Any]) -> tuple[list[Any], dict[int, RowSums]]:
     """The gradients with None for each `RowGradient`, and the sums of those by position."""
     dense, summed = gradients.copy(), {}
     for at, gradient in enumerate(gradients):
-        if isinstance(gradient, RowGradient):
+        if isinstance(gradient, RowSums):
+            dense[at], summed[at] = None, gradient
+        elif isinstance(gradient, RowGradient):
             # A step is never differentiated, so a gradient tape need not follow this work.
             dense[at], summed[at] = None, unheard(_checked_sums, parameters[at], gradient)
     return dense, summed
@@ -93,11 +95,12 @@ def sum_rows(parameter: ParameterEntry, rows: View, values: View) -> RowSums:
     rows, values = _densely(rows, INT64, (count,)), _densely(values, real, (count, columns))
     # Each index writes its position at its row, where the last one stays, and then reads what has stayed.
     # So only entries that have just been written are read, and this array never has to be cleared.
-    if parameter.last_positions is None:
-        parameter.last_positions = allocate(device, Layout.dense(INT64, (length,)))
+    if (positions := parameter.last_positions) is None or recording.current.recorder is not None:
+        positions = allocate(device, Layout.dense(INT64, (length,)))
+        parameter.last_positions = parameter.last_positions if recording.current.recorder else positions
     places = Places(rows, length)
-    scatter(Selection(parameter.last_positions, places, 1, (count,)), counting(device, count))
-    leaders = loops.gather(parameter.last_positions, places, 1, (count,))
+    scatter(Selection(positions, places, 1, (count,)), counting(device, count))
+    leaders = loops.gather(positions, places, 1, (count,))
     sums = allocate(device, values.layout)
     fill(sums, 0)
     scatter(Selection(sums, Places(leaders, count, columns), columns, (count, columns)), values, ADD)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...devices.interop.foreign import is_instance, mark_written, pytorch_threads
 from ...devices.interop.guard import ArrayGuard, Snapshot
+from ...devices.protocol import Command
 from ...devices.runtime import listening, recording
 from ...devices.runtime.memory import download
 from ...devices.runtime.view import View
@@ -34,6 +35,8 @@ class Stepper:
     is_sharded = False
     #: Adds other ranks' sums of squares to this one's.
     _join_squares: Any = None
+    #: Where a step leaves its plan and its commands, if someone wants them.
+    _notes: list[Any] | None = None
 
     def __init__(self, rule: type[Rule], *, is_for_pytorch: bool = False) -> None:
         self.rule = rule
@@ -175,6 +178,33 @@ class Stepper:
             commands = plan.bind(views, seen if self._gradient_guard.remember(gradients, seen) else None)
         if summed:
             commands = plan.with_tables(commands, summed)
+        # With clipping, the rows' norm has just been measured by launches that are not among the commands.
+        if self._notes is not None and not (summed and conditions.limits.need_norm):
+            self._notes += plan, commands
+        return self._run(plan, rows, commands, conditions)
+
+    def repeating(self, step: Callable[[], StepResult], next_conditions: Callable[[], Conditions]) -> Callable[[], Any]:
+        """`step` always has the same gradients, so its commands serve again for as long as their plan does."""
+        noted: list[Any] = []
+
+        def again() -> StepResult:
+            if noted:
+                plan: Plan = noted[0]
+                if self._foreign:
+                    self._check_parameters()
+                rows = plan.rows(conditions := next_conditions()) if self._plan is plan else None
+                if rows is not None:
+                    return self._run(plan, rows, noted[1], conditions)
+            noted.clear()
+            try:
+                self._notes = noted
+                return step()
+            finally:
+                self._notes = None
+
+        return again
+
+    def _run(self, plan: Plan, rows: list[list[float]], commands: list[Command], conditions: Conditions) -> StepResult:
         if self._tensors:
             mark_written(self._tensors)
         if listening.tapes:

@@ -31,6 +31,7 @@ MODULES = {
 VARIABLES = {
     "TERCET_DEVICE": 'The device that `"auto"` names.',
     "TERCET_NUM_THREADS": "The threads of the `cpu` device.",
+    "TERCET_VECTOR_BITS": "128, 256 or 512: the width that the `cpu` device's kernels are laid out for.",
     "TERCET_CACHE_DIR": "Where compiled kernels are kept.",
     "TERCET_DATA_DIR": "Where downloaded data sets are kept.",
     "TERCET_DATA_MIRROR": "A URL to download them from.",

@@ -51,6 +51,19 @@ def test_a_source_is_built_once(folder, builds):
     assert folder.stat().st_mode & 0o077 == 0
 
 
+def test_a_full_cache_drops_what_has_gone_unused_for_longest(folder, builds, monkeypatch):
+    sources = [SOURCE.replace("42", str(number)) for number in range(5)]
+    for source in sources[:4]:
+        answer(source)
+    for path in entries(folder):
+        os.utime(path, (0, 0))
+    (stranger := folder / "kernels" / "notes.txt").write_bytes(bytes(1 << 20))
+    monkeypatch.setattr(cache, "MOST_BYTES", int(3.3 * entries(folder)[0].stat().st_size))
+    monkeypatch.setattr(cache, "_PRUNING_INTERVAL", 1)
+    assert [answer(sources[at]) for at in (1, 4, 1, 4)] == [1, 4, 1, 4]
+    assert len(builds) == 5 and len(entries(folder)) == 2 and len(list(stranger.parent.iterdir())) == 3
+
+
 @pytest.mark.parametrize(
     "damage",
     [

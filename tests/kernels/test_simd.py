@@ -67,7 +67,9 @@ def traced(function):
     return Map(trace)
 
 
-@pytest.fixture(scope="module", params=["gcc", "clang", "gcc -march=x86-64"])
+@pytest.fixture(
+    scope="module", params=["gcc", "clang", "gcc -march=x86-64", "gcc -DVECTOR_BYTES=64", "clang -DVECTOR_BYTES=64"]
+)
 def compiled_by(request):
     if not shutil.which(request.param.split()[0]) or ("x86" in request.param and platform.machine() != "x86_64"):
         pytest.skip(f"{request.param} does not run here")

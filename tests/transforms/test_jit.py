@@ -398,6 +398,38 @@ def test_arrays_pass_between_devices(device):
     assert [function(Matrix([float(n)], "float32", device)).item() for n in range(4)] == [2, 5, 8, 11]
 
 
+@on("cpu")
+def test_a_call_that_differs_in_any_way_from_a_long_row_of_others_is_not_taken_for_one(device):
+    def function(x, y, n):
+        total[...] += x.sum()
+        return x * n + y * (x is y) + total[0]
+
+    a, b, total = (Matrix(normal(seed, 4), device=device) for seed in range(3))
+    weight, host = tercet.Parameter(normal(4, 4), device=device), normal(5, 4)
+    others = [
+        (b, a, 2),
+        (a, a, 2),
+        (a, b, 3),
+        (a, b, True),
+        (a[::-1], b, 2),
+        (a.astype("float64"), b, 2),
+        (a[:1], b, 2),
+    ]
+    others += [
+        (weight, b, 2),
+        (weight[:], b, 2),
+        (total, b, 2),
+        (tercet.asmatrix(np.asarray(total)), b, 2),
+        (a, host, 2),
+    ]
+
+    def run(function):
+        total[...] = 1
+        return [function(*x).tolist() for other in others for x in [(a, b, 2)] * 4 + [other] * 4]
+
+    assert run(jit(function)) == run(function)
+
+
 def test_slices_of_a_mapped_file_are_arguments_like_any_other(tmp_path):
     np.save(tmp_path / "data.npy", np.arange(12.0))
     data, function = np.load(tmp_path / "data.npy", "r"), jit(tercet.grad(lambda x: (x * x).sum()))

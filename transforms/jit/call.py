@@ -82,7 +82,7 @@ class Call:
         if not stand_ins and all(given.containers[at] is self.arguments.containers[at] for at in given.changed()):
             return result
         return Outcome(result, given, stand_ins, lambda _: False).apply(
-            Frame(self.arguments, self.inputs, (), outcomes)
+            Frame(self.arguments.arrays, self.arguments.containers, self.inputs, (), outcomes)
         )
 
     def plainly(self) -> Any:

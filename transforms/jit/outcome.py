@@ -16,13 +16,14 @@ from .. import trees
 from ..programs.graph import Role
 from ..programs.memories import Memory
 from ..programs.slots import is_plain, plain_key
-from .arguments import Arguments, children, rebuilt
+from .arguments import children, rebuilt
 
 
 class Frame(NamedTuple):
     """One call's own objects."""
 
-    arguments: Arguments
+    arrays: Sequence[Any]
+    containers: Sequence[Any]
     inputs: Sequence[View]
     outputs: Sequence[View]
     outcomes: Mapping[int, Any]
@@ -131,7 +132,7 @@ class Outcome:
         if not self._changes:
             return result
         for at, new in [(at, build(frame)) for at, build in self._changes]:
-            if isinstance(container := frame.arguments.containers[at], dict):
+            if isinstance(container := frame.containers[at], dict):
                 container.clear()
                 container.update(new)
             else:
@@ -143,11 +144,9 @@ def _known_builder(kind: str, at: int, is_result: bool) -> Build:
     if kind == "outcome":
         return lambda frame: frame.outcomes[at]
     if kind == "container":
-        return lambda frame: frame.arguments.containers[at]
+        return lambda frame: frame.containers[at]
     # A container gets back the very array that it held, of whatever library.
-    return lambda frame: (
-        array if type(array := frame.arguments.arrays[at]) is Matrix or not is_result else wrap(frame.inputs[at])
-    )
+    return lambda frame: array if type(array := frame.arrays[at]) is Matrix or not is_result else wrap(frame.inputs[at])
 
 
 def _view_builder(is_output: bool, at: int, layout: Any, offset: int, writeable: bool) -> Build:

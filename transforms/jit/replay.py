@@ -10,7 +10,7 @@ from typing import Any
 from ...devices.interop.foreign import is_instance, mark_written
 from ...devices.runtime import listening
 from ...devices.runtime.overlap import address_space, byte_range
-from ...devices.runtime.view import View, allocate
+from ...devices.runtime.view import View, new_view
 from ..programs.contents import Contents
 from ..programs.graph import Role
 from ..programs.memories import Memory, Span, clusters
@@ -18,7 +18,6 @@ from ..programs.program import Arenas, Program, compile_kernels
 from ..programs.recorder import Recorded, Recorder
 from ..programs.schedule import schedule_of
 from ..programs.watch import Watch
-from .arguments import Arguments
 from .outcome import Frame, Outcome
 
 _new = tuple.__new__
@@ -48,6 +47,7 @@ class _Sharing:
         self._inputs = [(memory.position, memory.is_written) for memory in memories if memory.role is Role.ARGUMENT]
         self._fixed = [memory.span for memory in memories if memory.role is Role.FIXED and memory.data is None]
         self._written = _Ranges([span for span in self._fixed if span.is_written])
+        self._storages = {x.view.storage.root for x in memories if x.role is Role.FIXED and x.view and x.view.storage}
         self._extents = [(at, *inputs[at].layout.extent) for at, _ in self._inputs]
         self._writes_inputs = any(is_written for _, is_written in self._inputs)
         self._pattern, self._last = self._pattern_of(inputs), self._places(inputs)
@@ -64,8 +64,11 @@ class _Sharing:
 
     def is_as_traced(self, inputs: Sequence[View]) -> bool:
         if not (self._pattern or self._writes_inputs):
-            for at, low, high in self._extents:  # noqa: SIM110
-                if self._written.meet(inputs[at], low, high):
+            for at, low, high in self._extents:
+                # Only its own views reach an allocation that no other library has seen.
+                storage = inputs[at][4]
+                is_apart = storage and not (storage.parent or storage.is_exposed or storage in self._storages)
+                if not is_apart and self._written.meet(inputs[at], low, high):
                     return False
             return True
         if (places := self._places(inputs)) != self._last:
@@ -89,7 +92,7 @@ class Replay:
 
         memories = [memory for members, _ in recorded.contents for memory in members]
         self._sharing = _Sharing(memories, inputs)
-        self._outputs = [(memory.device, memory.layout) for memory in outcome.outputs]
+        self._outputs = [(memory.device, memory.layout, memory.layout.nbytes or 1) for memory in outcome.outputs]
         #: For each block that moves: whether it is a result, which array it lies in, and how far from that it starts.
         self._moving: list[tuple[int, bool, int, int]] = []
         for at, (block, ((first, *_), start)) in enumerate(zip(recorded.graph.blocks, recorded.contents)):
@@ -138,21 +141,21 @@ class Replay:
     def is_bound(self) -> bool:
         return self._program is not None
 
-    def run(self, arguments: Arguments, inputs: Sequence[View]) -> Any:
+    def run(self, arrays: Sequence[Any], containers: Sequence[Any], inputs: Sequence[View]) -> Any:
         program = self._program
         assert program is not None
-        outputs = [allocate(device, layout) for device, layout in self._outputs]
-        moving = {}
+        outputs, moving = [], {}
+        for device, layout, nbytes in self._outputs:
+            outputs.append(new_view(device, device.allocate(nbytes), layout))
         for block, is_result, at, offset in self._moving:
-            buffer = (outputs if is_result else inputs)[at].buffer
+            buffer = (outputs if is_result else inputs)[at][1]
             moving[block] = buffer.at(offset) if offset else buffer
         if listening.tapes:
             for view in (*self._written, *(inputs[at] for at in self._written_inputs)):
                 listening.before_writing(view)
         if self._written_inputs:
-            arrays = (arguments.arrays[at] for at in self._written_inputs)
-            mark_written([array for array in arrays if is_instance(array, "torch", "Tensor")])
+            mark_written([arrays[at] for at in self._written_inputs if is_instance(arrays[at], "torch", "Tensor")])
         program.run(moving)
         for action in self._actions:
             action()
-        return self._outcome.apply(_new(Frame, (arguments, inputs, outputs, program.outcomes)))
+        return self._outcome.apply(_new(Frame, (arrays, containers, inputs, outputs, program.outcomes)))

@@ -21,6 +21,7 @@ from ..programs.program import Arenas
 from ..programs.watch import Watch
 from .arguments import Arguments, view_for
 from .call import Call, Trace
+from .express import Express
 from .guards import ArrayRead
 from .replay import Replay
 from .report import JitReport, descriptions, difference, report_of
@@ -57,6 +58,7 @@ class Tracer:
         self._reasons: deque[str] = deque(maxlen=MANY_TRACES)
         self._described: dict[str, tuple[bool, str]] | None = None
         self._last: Replay | None = None
+        self._express: Express | None = None
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         own = tape.thread
@@ -71,6 +73,10 @@ class Tracer:
         with self._lock:
             try:
                 self._thread = threading.get_ident()
+                if (express := self._express) and not kwargs and (found := express.inputs_of(args)):
+                    self._calls += 1
+                    return express.replay.run(found[0], (), found[1])
+                self._express = None
                 return self._call(args, kwargs)
             finally:
                 self._thread = None
@@ -118,6 +124,7 @@ class Tracer:
         if replay is not None and replay.is_confirmed:
             result, warning, scope.failures = self._run(replay, arguments, inputs), None, 0
             if not slots:
+                self._express = None if kwargs else Express.after(args, arguments, inputs, scope.watch, replay)
                 return result
         else:
             slots = [*slots]
@@ -143,7 +150,7 @@ class Tracer:
                         replay.devices[at].release_memory()
             replay.bind(self._arenas)
         self._last = replay
-        return replay.run(arguments, inputs)
+        return replay.run(arguments.arrays, arguments.containers, inputs)
 
     def _unbind(self) -> None:
         for scope in self._scopes.values():
@@ -240,7 +247,7 @@ class Tracer:
 
     def clear(self) -> None:
         """Free all replays and their memory."""
-        self._scopes, self._arenas, self._last = {}, Arenas(), None
+        self._scopes, self._arenas, self._last, self._express = {}, Arenas(), None, None
 
 
 _HIDDEN = "two traces of the same call differ, as they do if it reads a clock, a counter or NumPy's random numbers"

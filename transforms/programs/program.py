@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import math
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
 
 from ...devices.backends.compiling import compile_all
+from ...devices.backends.cpu import CpuDevice
+from ...devices.backends.cpu.processor import usable_cores
 from ...devices.protocol import Buffer, Command, Device
 from ...devices.runtime import recording
 from ...devices.runtime.host import HostDevice
@@ -53,7 +56,10 @@ def all_nodes(schedule: Schedule, devices: Sequence[Device]) -> Iterator[tuple[N
 
 def compile_kernels(schedule: Schedule, devices: Sequence[Device]) -> None:
     nodes = [(node, device) for node, device, _ in all_nodes(schedule, devices) if isinstance(node.work, Definition)]
-    compile_all([(device, plan.kernel) for node, device in nodes if (plan := plan_of(node, device))])
+    kernels = [(device, plan.kernel) for node, device in nodes if (plan := plan_of(node, device))]
+    kernels += [(device, plan.kernel) for _, device, plan in _staged(schedule, devices) if plan]
+    if missing := [(device, kernel) for device, kernel in kernels if device.info not in kernel.programs]:
+        compile_all(missing, usable_cores())
 
 
 class Arenas:
@@ -84,14 +90,22 @@ class Arenas:
         return [self._views[key].buffer for key in wanted]
 
 
-def _copier(device: Device, nbytes: int, itemsize: int) -> Callable[[Buffer, Buffer], object]:
-    """Gives a function of the target and the source."""
-    if type(device).write is HostDevice.write:
-        return lambda target, source: ctypes.memmove(target[1], source[1], nbytes)
-    raw = RAW[math.gcd(nbytes, itemsize)]
-    plan = prepare(basic.copy(raw, raw), device, (Layout.dense(raw, (nbytes // raw.itemsize,)),) * 2)
-    assert plan is not None
-    return lambda *buffers: plan.run(device, buffers)
+def _staged(schedule: Schedule, devices: Sequence[Device]) -> Iterator[tuple[int, Device, LaunchPlan | None]]:
+    """Each block that is copied to or from its place, with the launch for that unless the host can do it."""
+    sizes = {x.block: x.layout.dtype.itemsize for node in schedule.graph.nodes for x in node.operands}
+    for block in schedule.places:
+        at, nbytes, role = schedule.graph.blocks[block]
+        if role is not Role.TEMPORARY and nbytes:
+            device, raw = devices[at], RAW[math.gcd(nbytes, sizes[block])]
+            layouts, is_host = (
+                (Layout.dense(raw, (nbytes // raw.itemsize,)),) * 2,
+                type(device).write is HostDevice.write,
+            )
+            yield block, device, None if is_host else prepare(basic.copy(raw, raw), device, layouts)
+
+
+def _copy(device: Device, plan: LaunchPlan | None, nbytes: int, target: Buffer, source: Buffer) -> None:
+    ctypes.memmove(target[1], source[1], nbytes) if plan is None else plan.run(device, (target, source))
 
 
 class Program:
@@ -109,16 +123,18 @@ class Program:
         self.outcomes: dict[int, Any] = {}
         #: While it runs, the arguments and results that are used where they lie.
         self._moving: dict[int, Buffer] = {}
+        #: Their addresses, by block, where the cpu device's commands look them up.
+        self._addresses = array("Q", bytes(8 * len(self._graph.blocks)))
         self._loads, self._stores = [], []
-        sizes = {x.block: x.layout.dtype.itemsize for node in self._graph.nodes for x in node.operands}
-        for block in schedule.places:
-            at, nbytes, role = self._graph.blocks[block]
-            if role is not Role.TEMPORARY and nbytes:
-                copy = block, self._buffers[block], _copier(devices[at], nbytes, sizes[block])
-                self._loads += [copy] * (role is not Role.RESULT)
-                self._stores += [copy] * (block in schedule.written)
+        for block, device, plan in _staged(schedule, devices):
+            _, nbytes, role = self._graph.blocks[block]
+            copy = block, self._buffers[block], partial(_copy, device, plan, nbytes)
+            self._loads += [copy] * (role is not Role.RESULT)
+            self._stores += [copy] * (block in schedule.written)
         self.commands = [(devices[node.device], command) for node in self._graph.nodes for command in self._bound(node)]
         self._steps: list[Command] | None = None
+        binders = (x for _, x in self.commands if type(x) is InPython and x.func in (_launch, _bind_and_run))
+        self._is_direct = not (self._loads or self._stores or any(binders))
 
     def _bound(self, node: Node) -> list[Command]:
         if all(operand.block in self._buffers for operand in node.operands):
@@ -126,7 +142,12 @@ class Program:
         if isinstance(node.work, Definition):
             plan, scalars = plan_of(node, self._devices[node.device]), b"".join(self._values[x] for x in node.values)
             places = [(self._buffers.get(x.block), x.block, x.offset) for x in node.operands]
-            return [InPython(_launch, plan, self._devices[node.device], places, self._moving, scalars)] if plan else []
+            if plan is None or type(device := self._devices[node.device]) is not CpuDevice:
+                return [InPython(_launch, plan, self._devices[node.device], places, self._moving, scalars)] * bool(plan)
+            command = plan.bind(device, [x.at(offset) if x else Buffer(None, 0) for x, _, offset in places], scalars)
+            words, first = len(places) + len(scalars) // 8, self._addresses.buffer_info()[0]
+            moves = [(words - at, first + 8 * block, offset) for at, (x, block, offset) in enumerate(places) if not x]
+            return [device.relocating(command, moves)]
         return [InPython(_bind_and_run, node, self._context, self._buffers, self._moving)]
 
     @property
@@ -137,6 +158,13 @@ class Program:
         """With the start of each block that is an argument or a result."""
         if self._steps is None:
             self._steps = batched(self.commands)
+        addresses = self._addresses
+        for block, buffer in moving.items():
+            addresses[block] = buffer[1]
+        if self._is_direct:
+            for step in self._steps:
+                step()
+            return
         for block, place, copy in self._loads:
             copy(place, moving[block])
         self._moving.update(moving)

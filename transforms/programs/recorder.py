@@ -24,6 +24,7 @@ from ...kernels.skeletons.base import READS, WRITES
 from ..gradients.tape import alias_of
 from .graph import Block, Graph, Node, OnHost, Operand, Role
 from .memories import Memory, Snapshot, clusters, constant
+from .schedule import Limits
 from .watch import Watch
 
 MOST_OPERATIONS = 1_000_000
@@ -50,8 +51,8 @@ class Recorded(NamedTuple):
     contents: list[tuple[list[Memory], int]]
 
     @property
-    def limits(self) -> tuple[int, ...]:
-        return tuple(device.info.max_buffer for device in self.devices)
+    def limits(self) -> tuple[Limits, ...]:
+        return Limits.of(*self.devices)
 
     def places(self) -> Places:
         views = self.fixed_views()

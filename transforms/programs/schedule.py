@@ -9,6 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...devices.backends.cpu import CpuDevice
+from ...devices.protocol import Device
 from ...kernels.skeletons.base import Definition
 from .fusion import fused
 from .graph import Graph, Role
@@ -18,6 +20,18 @@ from .simplify import simplified
 _BYTES_FOR_A_BINDING = 1 << 17
 _MOST_STAGED_BYTES = 1 << 22
 _CACHED_SCHEDULES, _CACHED_NODES = 256, 100_000
+
+
+class Limits(NamedTuple):
+    """What a schedule has to know of a device."""
+
+    max_buffer: int
+    #: Whether a launch can be pointed at other memory for next to nothing.
+    relocates: bool
+
+    @classmethod
+    def of(cls, *devices: Device) -> tuple[Limits, ...]:
+        return tuple(cls(device.info.max_buffer, type(device) is CpuDevice) for device in devices)
 
 
 class Schedule(NamedTuple):
@@ -59,10 +73,10 @@ def _is_staged(graph: Graph, block: int, launches: int, is_written: bool) -> boo
     _, nbytes, role = graph.blocks[block]
     # Copying a span back would also write its gaps, which may belong to someone else.
     may_be = role in (Role.ARGUMENT, Role.RESULT) or (role is Role.SPAN and not is_written)
-    return may_be and nbytes <= min(launches * _BYTES_FOR_A_BINDING, _MOST_STAGED_BYTES)
+    return may_be and launches > 0 and nbytes <= min(launches * _BYTES_FOR_A_BINDING, _MOST_STAGED_BYTES)
 
 
-def _placed(graph: Graph, limits: Sequence[int], stages: bool) -> Schedule:
+def _placed(graph: Graph, limits: Sequence[Limits], stages: bool) -> Schedule:
     """A block has its place from its first use to its last, so blocks that never meet share memory."""
     written = {operand.block for node in graph.nodes for operand in node.written}
     launches: Counter[int] = Counter()
@@ -70,7 +84,8 @@ def _placed(graph: Graph, limits: Sequence[int], stages: bool) -> Schedule:
     last: dict[int, int] = {}
     for at, node in enumerate(graph.nodes):
         for block in {operand.block for operand in node.operands}:
-            launches[block] += 1 if isinstance(node.work, Definition) else node.work.launches
+            is_kernel = isinstance(node.work, Definition)
+            launches[block] += not limits[node.device].relocates if is_kernel else node.work.launches  # type: ignore[union-attr]
             first.setdefault(block, at)
             last[block] = at
     starting: dict[int, list[int]] = defaultdict(list)
@@ -88,13 +103,13 @@ def _placed(graph: Graph, limits: Sequence[int], stages: bool) -> Schedule:
     def padded(block: int) -> int:
         """To whole cache lines."""
         device, nbytes, _ = graph.blocks[block]
-        return max(min(math.ceil(max(nbytes, 1) / 64) * 64, limits[device]), nbytes)
+        return max(min(math.ceil(max(nbytes, 1) / 64) * 64, limits[device].max_buffer), nbytes)
 
     for at in range(len(graph.nodes)):
         for block in starting[at]:
             device, nbytes = graph.blocks[block].device, padded(block)
             for number in range(len(arenas) + 1):
-                arenas += [_Arena(device, max(limits[device], nbytes))] * (number == len(arenas))
+                arenas += [_Arena(device, max(limits[device].max_buffer, nbytes))] * (number == len(arenas))
                 if arenas[number].device == device and (start := arenas[number].take(nbytes)) is not None:
                     places[block] = number, start
                     break
@@ -103,12 +118,11 @@ def _placed(graph: Graph, limits: Sequence[int], stages: bool) -> Schedule:
     return Schedule(graph, [(arena.device, arena.nbytes) for arena in arenas], places, written)
 
 
-_schedules: dict[tuple[Graph, tuple[int, ...]], Schedule] = {}
+_schedules: dict[tuple[Graph, tuple[Limits, ...]], Schedule] = {}
 _lock = threading.Lock()
 
 
-def schedule_of(graph: Graph, limits: tuple[int, ...]) -> Schedule:
-    """`limits` are the most bytes in one buffer on each device."""
+def schedule_of(graph: Graph, limits: tuple[Limits, ...]) -> Schedule:
     with _lock:
         schedule = _schedules.pop(key := (graph, limits), None)
     schedule = schedule or _placed(fused(simplified(graph)), limits, True)
@@ -119,6 +133,6 @@ def schedule_of(graph: Graph, limits: tuple[int, ...]) -> Schedule:
     return schedule
 
 
-def as_recorded(graph: Graph, limits: tuple[int, ...]) -> Schedule:
+def as_recorded(graph: Graph, limits: tuple[Limits, ...]) -> Schedule:
     """For one run with the kernels of plain calls, where the calls that follow will need those anyway."""
     return _placed(graph, limits, False)

@@ -21,7 +21,7 @@ from ...kernels.skeletons.loop import Loop, LoopTrace
 from ...kernels.skeletons.map import Map
 from ..programs.graph import Block, Graph, Node, Operand, Role
 from ..programs.program import InPython, Nested, Program, batched, compile_kernels
-from ..programs.schedule import Schedule, schedule_of
+from ..programs.schedule import Limits, Schedule, schedule_of
 from .body import Step
 
 #: The most commands that are joined into one. A CUDA graph takes time to make in proportion to them.
@@ -99,7 +99,7 @@ class Repeated(Nested):
         return len(self.graph.nodes)
 
     def schedule(self, device: Device) -> Schedule:
-        return schedule_of(self.graph, (device.info.max_buffer,))
+        return schedule_of(self.graph, Limits.of(device))
 
     def commands(self, device: Device, arrays: Sequence[tuple[Buffer, Layout]], values: Sequence[Any]) -> list[Command]:
         buffers, count = [buffer for buffer, _ in arrays], len(self.blocks)
@@ -136,7 +136,7 @@ def run_replayed(
 ) -> list[View]:
     """`stacks` have the rows of the inputs, the outputs and what is saved. Gives the last carries."""
     graph, written = turn_of(step, len(values)), step.written
-    schedule, state = schedule_of(graph, (device.info.max_buffer,)), list(map(dense_copy, carries))
+    schedule, state = schedule_of(graph, Limits.of(device)), list(map(dense_copy, carries))
     fill(counter := allocate(device, _COUNTER), 0)
     arenas = [allocate(device, Layout.dense(UINT8, (nbytes,))) for _, nbytes in schedule.arenas]
     first = len(step.graph.blocks)

@@ -22,7 +22,7 @@ from ...kernels.skeletons.loop import MOST_STEPS, Carried, Loop, LoopTrace
 from ...kernels.skeletons.unroll import CannotUnroll, unroll, unrolled_size
 from ...matrix.ops.indexing import sliced
 from ..programs.graph import ZERO, Node, Operand
-from ..programs.schedule import schedule_of
+from ..programs.schedule import Limits, schedule_of
 from ..programs.simplify import simplified
 from .body import Step
 from .replayed import strides_of, turn_of
@@ -181,7 +181,7 @@ def unrolled_for(step: Step, values: int, device: Device) -> Unrolled | None:
         return None
     if found is None or (device.info.memory == "opaque" and len(found[0].loop.trace.slots) > MAX_ARRAYS):
         return None
-    launches = len(schedule_of(turn_of(step, values), (device.info.max_buffer,)).graph.nodes)
+    launches = len(schedule_of(turn_of(step, values), Limits.of(device)).graph.nodes)
     return found[0] if found[1] <= min(launches * _OPERATIONS_FOR_A_LAUNCH, MOST_OPERATIONS) else None
 
 

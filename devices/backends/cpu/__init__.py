@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import os
 import struct
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from ....kernels.kernel import ENTRY, Kernel, Launch
 from ...protocol import Buffer, Command, DeviceError, DeviceInfo, addresses_and_handles, compile_error
 from ...runtime.host import HostDevice
+from ..compiling import BuildsAhead
 from ..probe import is_exact
 from . import processor
 from .compiler import c_source, first_working
+from .routines import SYMBOL, split
 
 MAX_THREADS = 256
 _pack_command = struct.Struct("PPqq").pack
@@ -31,6 +36,17 @@ def default_threads() -> int:
     return int(text)
 
 
+def _chosen_vector_bits() -> int | None:
+    if (text := os.environ.get("TERCET_VECTOR_BITS", "").strip()) not in ("", "128", "256", "512"):
+        raise ValueError(f"TERCET_VECTOR_BITS: got {text!r}, expected 128, 256 or 512")
+    return int(text) if text else None
+
+
+def _address(library: ctypes.CDLL, name: str) -> int:
+    """ctypes never unloads a library, so it stays good."""
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+
+
 class NativeCommands(partial[None]):
     """Runs an array of pool.c's `command` structs, with no Python in between."""
 
@@ -39,15 +55,18 @@ class NativeCommands(partial[None]):
     held: object
 
 
-class CpuDevice(HostDevice):
+class CpuDevice(HostDevice, BuildsAhead):
     def __init__(self) -> None:
-        threads = default_threads()
-        self._compiler, self.runtime = first_working(c_source("threads.h", "pool.c", "guard.c"))
+        threads, vector_bits = default_threads(), _chosen_vector_bits()
+        compiler, self.runtime = first_working(c_source("threads.h", "pool.c", "guard.c"))
+        self._compiler = compiler.for_kernels(vector_bits)
+        self._libraries: dict[bytes, ctypes.CDLL] = {}
         self.runtime.tercet_prepare()
         self._run_all = self.runtime.tercet_run_all
         self._run_all.restype = None
         self.set_threads(threads)
         description = f"{processor.identity()[0]}, compiled by {self._compiler.name}"
+        description += "" if vector_bits is None else f" for vectors of {vector_bits} bits"
         self.info = DeviceInfo("cpu", description, memory="host", schedule="cpu", exact=False)
         self.info = replace(self.info, exact=is_exact(self))
 
@@ -66,12 +85,25 @@ class CpuDevice(HostDevice):
 
     def compile(self, kernel: Kernel) -> int:
         source = kernel.source("c", "cpu")
+        own, routines = split(source)
         try:
-            library = self._compiler.load(source)
+            library = self._load(own)
+            for name, routine in routines.items():
+                ctypes.c_void_p.in_dll(library, name).value = _address(self._load(routine), SYMBOL)
         except DeviceError as error:
             raise compile_error("cpu", str(error), source) from None
-        # ctypes never unloads a library, so the address stays good.
-        return ctypes.cast(library[ENTRY], ctypes.c_void_p).value or 0
+        return _address(library, ENTRY)
+
+    def builds(self, kernels: Sequence[Kernel]) -> list[Callable[[], object]]:
+        parts = [split(kernel.source("c", "cpu")) for kernel in kernels]
+        # The longest come first, so that no core is left with one of those at the end.
+        sources = {text for own, routines in parts for text in (own, *routines.values())}
+        return [partial(self._load, text) for text in sorted(sources, key=len, reverse=True)]
+
+    def _load(self, source: str) -> ctypes.CDLL:
+        """Of a kernel without its routines, or of a routine."""
+        key = hashlib.sha256(source.encode()).digest()
+        return self._libraries.get(key) or self._libraries.setdefault(key, self._compiler.load(source))
 
     def bind(self, program: int, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:
         addresses, held = addresses_and_handles(buffers)
@@ -80,6 +112,18 @@ class CpuDevice(HostDevice):
         command = NativeCommands(self._run_all, packed, 1)
         command.held = table, held
         return command
+
+    def relocating(self, command: Any, moves: Sequence[tuple[int, int, int]]) -> Command:
+        """A command from `bind` that looks some of its addresses up at each run.
+
+        A move is the word of the table, counted from its end, the place of an address, and an offset to add to that.
+        """
+        end = id(table := command.held[0]) + _BYTES_OFFSET + len(table)
+        words = array("q", [len(moves), *(word for at, *rest in moves for word in (end - 8 * at, *rest))])
+        packed = _pack_command(_address(self.runtime, "tercet_relocate"), words.buffer_info()[0], 1, 0)
+        joined = NativeCommands(self._run_all, packed + command.args[0], 2)
+        joined.held = words, command
+        return joined
 
     def batch(self, commands: Sequence[Command]) -> Command:
         own = [command for command in commands if isinstance(command, NativeCommands)]

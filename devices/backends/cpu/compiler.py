@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...protocol import DeviceError
+from .. import progress
 from ..cache import CacheEntry
 from . import processor
 
@@ -35,8 +36,14 @@ _IS_WINDOWS = sys.platform == "win32"
 # c/windows.h says why nothing is linked there. Older MinGW cannot put AVX-512's registers into an unwind table.
 _WINDOWS_FLAGS = ("-nostdlib", "-fno-stack-protector", "-fno-asynchronous-unwind-tables")
 _SYSTEM_FLAGS = _WINDOWS_FLAGS if _IS_WINDOWS else ("-fPIC", "-pthread", "-lm")
+# A kernel needs nothing that the process has not loaded, and without the C library it links in half the time.
+_KERNEL_FLAGS = ("-fPIC", "-nostdlib", "-lm") if sys.platform == "linux" else _SYSTEM_FLAGS
 _SUFFIX = ".dll" if _IS_WINDOWS else ".so"
 _ADVICE = "install gcc or clang, set CC to a C compiler, or install Tercet's 'ziglang' extra"
+
+
+def _is_x86() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
 
 
 def c_source(*names: str) -> str:
@@ -56,9 +63,16 @@ class Compiler(NamedTuple):
     command: tuple[str, ...]
     #: Changes when the compiler is replaced; found without running it.
     stamp: str
+    linking: tuple[str, ...] = _SYSTEM_FLAGS
+
+    def for_kernels(self, vector_bits: int | None) -> Compiler:
+        flags = [] if vector_bits is None else [f"-DVECTOR_BYTES={vector_bits // 8}"]
+        # Compilers would stop at 256 bits, for the sake of programs that only now and then use vectors.
+        flags += [f"-mprefer-vector-width={vector_bits or 512}"] * _is_x86()
+        return self._replace(command=(*self.command, *flags), linking=_KERNEL_FLAGS)
 
     def _entry(self, source: str) -> CacheEntry:
-        return CacheEntry(_SUFFIX, source, *self.command, *_FLAGS, *_SYSTEM_FLAGS, self.stamp, processor.identity()[1])
+        return CacheEntry(_SUFFIX, source, *self.command, *_FLAGS, *self.linking, self.stamp, processor.identity()[1])
 
     def load(self, source: str) -> ctypes.CDLL:
         source = c_source("fma.h", "windows.h") + source if _IS_WINDOWS else source
@@ -89,16 +103,10 @@ class Compiler(NamedTuple):
             # Under pythonw, each build would open a console window.
             options["creationflags"] = subprocess.CREATE_NO_WINDOW
         paths = (path.name if _IS_WINDOWS else str(path) for path in (library, code))
-        command = [*self.command, *_FLAGS, "-o", *paths, *_SYSTEM_FLAGS]
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_TIMEOUT_SECONDS,
-            **options,
-        )
+        command = [*self.command, *_FLAGS, "-o", *paths, *self.linking]
+        options |= {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "errors": "replace"}
+        with progress.compiling():
+            done = subprocess.run(command, timeout=_TIMEOUT_SECONDS, **options)
         if done.returncode:
             raise DeviceError(
                 f"{self.name} exited with status {done.returncode}: {(done.stderr + done.stdout).strip()}"
@@ -148,7 +156,7 @@ def _installed() -> Iterator[Compiler]:
 
 def first_working(source: str) -> tuple[Compiler, ctypes.CDLL]:
     """The first compiler that builds `source`, for this very processor if it can, and the library that it built."""
-    native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
+    native = "-march=native" if _is_x86() else "-mcpu=native"
     failures: dict[str, str] = {}
     for plain in _installed():
         tuned = plain._replace(command=(*plain.command, native))

@@ -20,6 +20,8 @@ from ....kernels.kernel import ENTRY, GROUP_SIZE, Kernel, Launch
 from ....kernels.layout import Layout
 from ...protocol import Buffer, Command, Device, DeviceError, DeviceInfo, addresses_and_handles, out_of_memory
 from ...runtime.view import layout_of
+from ..cache import cache_folder
+from ..compiling import BuildsAhead
 from ..probe import is_exact
 from . import advice, nvrtc
 from .streams import StreamGuard, fork
@@ -80,7 +82,7 @@ class _KernelCall:
             self.enqueue(stream)
 
 
-class CudaDevice(Device):
+class CudaDevice(Device, BuildsAhead):
     def __init__(self, index: int) -> None:
         self.index = index
         self.guard = StreamGuard(index)
@@ -123,6 +125,11 @@ class CudaDevice(Device):
         with self.guard as stream:
             runtime.memcpyAsync(out.ctypes.data, buffer.address, len(out), runtime.memcpyDeviceToHost, stream.ptr)
             stream.synchronize()
+
+    def builds(self, kernels: Sequence[Kernel]) -> list[Callable[[], object]]:
+        """They reach `compile` through the disk cache."""
+        sources = [kernel.source("cuda", "gpu") for kernel in kernels if cache_folder()]
+        return [partial(nvrtc.cached_build, source, self._target) for source in sources]
 
     def compile(self, kernel: Kernel) -> Any:
         binary = nvrtc.cached_build(kernel.source("cuda", "gpu"), self._target)

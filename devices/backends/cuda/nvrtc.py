@@ -10,6 +10,7 @@ from importlib import metadata
 from cupy.cuda import nvrtc, runtime
 
 from ...protocol import compile_error
+from .. import progress
 from ..cache import CacheEntry
 
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
@@ -60,8 +61,11 @@ def target_for(capability: int) -> str:
 def cached_build(source: str, target: str) -> bytes:
     entry = CacheEntry(".cubin", source, target, *OPTIONS, version())
     if (path := entry.find()) is not None:
-        return path.read_bytes()
-    binary = build(source, target)
+        # Another process may have pruned the cache in the meantime.
+        with suppress(OSError):
+            return path.read_bytes()
+    with progress.compiling():
+        binary = build(source, target)
     entry.store(binary)
     return binary
 

@@ -18,9 +18,23 @@ typedef int flag;
 #define OUTLINE static __attribute__((noinline, unused))
 #define MATH(name) __builtin_##name
 #ifdef _WIN32
-#define KERNEL __declspec(dllexport) void tercet_kernel(const i64 *table, i64 group)
+#define EXPORTED __declspec(dllexport)
 #else
-#define KERNEL __attribute__((visibility("default"))) void tercet_kernel(const i64 *table, i64 group)
+#define EXPORTED __attribute__((visibility("default")))
+#endif
+#define KERNEL EXPORTED void tercet_kernel(const i64 *table, i64 group)
+/* The width of the schedules follows the processor, unless the compiler is given one. The bits do not depend on it. */
+#if !defined(VECTOR_BYTES) && defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#elif !defined(VECTOR_BYTES) && defined(__AVX__)
+#define VECTOR_BYTES 32
+#elif !defined(VECTOR_BYTES)
+#define VECTOR_BYTES 16
+#endif
+#if VECTOR_BYTES == 32 || (VECTOR_BYTES == 16 && defined(__x86_64__) && !defined(__AVX__))
+#define REGISTERS 16
+#else
+#define REGISTERS 32
 #endif
 #define GROUP_ID group
 #define ARRAY(type, n) ((type *)addresses[n])
@@ -32,6 +46,8 @@ typedef int flag;
 #define WHOLE_SIMD SHORT_SIMD _Pragma("clang loop unroll(disable)")
 #define SCALAR _Pragma("clang loop vectorize(disable) interleave(disable)")
 #define UNROLL _Pragma("unroll")
+#define UNROLL_4 SCALAR _Pragma("clang loop unroll_count(4)")
+#define NO_AUTO_VECTORS
 #else
 #define SIMD _Pragma("GCC ivdep") _Pragma("GCC unroll 2")
 #define SHORT_SIMD _Pragma("GCC ivdep")
@@ -39,15 +55,16 @@ typedef int flag;
 /* A loop of a fixed length would otherwise be unrolled before it is vectorized. */
 #define WHOLE_SIMD SHORT_SIMD _Pragma("GCC unroll 1")
 #define SCALAR
-#define UNROLL _Pragma("GCC unroll 32")
+#define UNROLL _Pragma("GCC unroll 64")
+#define UNROLL_4 _Pragma("GCC unroll 4")
+/* GCC has no pragma against vectorizing a loop, which can only lengthen the build of some. This goes in the body. */
+#define NO_AUTO_VECTORS __asm__ volatile("");
 #endif
 
 #define BITCAST(to, from) \
     INLINE to as_##to(from value) { union { from in; to out; } bits = {value}; return bits.out; }
 BITCAST(f32, u32)
 BITCAST(u32, f32)
-#if FLOAT64
 typedef double f64;
 BITCAST(f64, u64)
 BITCAST(u64, f64)
-#endif

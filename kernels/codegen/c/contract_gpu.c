@@ -2,7 +2,7 @@
  *
  * Slices of both operands, STEP deep, pass through shared memory; the next is fetched while one is multiplied.
  */
-#define TILE (HEAVY ? 128 : 64)
+#define TILE (LARGE ? 128 : 64)
 #define SIDE (TILE / 16)
 #define STEP 16
 #define QUADS (TILE * STEP / 4 / GROUP)
@@ -50,7 +50,7 @@
 KERNEL {
     SHARED JOIN(SUM, x4) a_slice[STEP * PITCH / 4], b_slice[STEP * PITCH / 4];
     SHARED i64 a_outer_at[TILE], b_outer_at[TILE], a_k_at[GROUP], b_k_at[GROUP];
-    ENTER_TILE
+    ENTER_TILE(0)
     const int a_mode = (int)job[9], b_mode = (int)job[10], y = ITEM_ID / 16, x = ITEM_ID % 16;
     if (ITEM_ID < TILE) {
         /* Rows and columns past the edge repeat the last one; their sums are never stored. */

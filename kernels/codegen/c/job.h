@@ -3,6 +3,9 @@
  * The table is: the number of jobs, the width of a job's row, the rows (each starts with the job's first group),
  * ARRAYS addresses for each job, and the scalars.
  */
+#ifndef __has_builtin
+#define __has_builtin(name) 0
+#endif
 #define WORDS GLOBAL const i64 *
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -33,13 +36,16 @@ INLINE i64 find_job(WORDS table, i64 group) {
 #define ROLLED _Pragma("unroll 1")
 #endif
 
+/* Many processors divide 32-bit numbers several times as fast. */
+INLINE i64 quotient(i64 a, i64 b) { return (a | b) >> 32 ? a / b : (i64)((u32)a / (u32)b); }
+
 /* The offset of a logical index. A walk is a number of axes, then a length and a stride each, fastest first. */
 OUTLINE i64 locate(WORDS walk, i64 index) {
     const int last = 2 * (int)walk[0] - 1;
     i64 offset = 0;
     ROLLED for (int axis = 1; axis < last; axis += 2) {
         const i64 length = walk[axis];
-        const i64 rest = (index | length) >> 32 ? index / length : (i64)((u32)index / (u32)length);
+        const i64 rest = quotient(index, length);
         offset += (index - rest * length) * walk[axis + 1];
         index = rest;
     }
@@ -63,45 +69,13 @@ OUTLINE i64 locate(WORDS walk, i64 index) {
 #define READ_WIDENED(type, n) OPEN_WIDENED(type, n) FETCH_AHEAD(type, n) \
     SHORT_SIMD for (int i = 0; i < count; i++) a##n[i] = m##n[start + i];
 #define WRITE_WIDENED(type, n) SHORT_SIMD for (int i = 0; i < count; i++) m##n[start + i] = (type)a##n[i];
-#define EACH_ROW(type, n, target, source, copy) { \
-    const i64 length = walk##n[1], stride = walk##n[2]; \
-    const i64 height = walk##n[0] > 1 ? walk##n[3] : 1, pitch = walk##n[0] > 1 ? walk##n[4] : 0; \
-    i64 skipped = start % length, y = start / length % height; \
-    GLOBAL type *row = m##n + locate(walk##n, start); \
-    /* Short rows, such as a pixel's channels, go in pieces of a fixed size, which need no loop of their own. */ \
-    if (stride == 1 && (length | skipped | count) % 16 == 0) for (int done = 0;;) { \
-        type piece[16]; \
-        UNROLL for (int i = 0; i < 16; i++) piece[i] = source; \
-        UNROLL for (int i = 0; i < 16; i++) target = piece[i]; \
-        if ((done += 16) == count) break; \
-        if (row += 16, (skipped += 16) < length) continue; \
-        if (skipped = 0, ++y < height) row += pitch - length; else y = 0, row = m##n + locate(walk##n, start + done); \
-    } else for (int done = 0;; skipped = 0) { \
-        type *lanes = a##n + done; \
-        const int run = (int)MIN(length - skipped, (i64)(count - done)); \
-        copy \
-        if ((done += run) == count) break; \
-        if (++y < height) row += pitch - skipped * stride; else y = 0, row = m##n + locate(walk##n, start + done); \
-    } \
-}
-/* One value for each row, such as its total, is spread in pieces of 16, which may run on into the next row's lanes. */
-#define READ_STRIDED(type, n) type a##n[LANES + 16]; \
-    if (walk##n[0] == 2 && walk##n[2] == 0) { \
-        const i64 length = walk##n[1], pitch = walk##n[4], y = start / length; \
-        GLOBAL const type *row = m##n + y * pitch; \
-        for (i64 done = 0, row_end = (y + 1) * length - start; done < count; done = row_end, row_end += length) { \
-            const type value = *row; \
-            for (const i64 stop = MIN(row_end, (i64)count); done < stop; done += 16) \
-                UNROLL for (int i = 0; i < 16; i++) a##n[done + i] = value; \
-            row += pitch; \
-        } \
-    } else EACH_ROW(type, n, a##n[done + i], row[i], \
-    if (stride == 0) { const type value = *row; for (int i = 0; i < run; i++) lanes[i] = value; } \
-    else if (stride == 1) for (int i = 0; i < run; i++) lanes[i] = row[i]; \
-    else for (int i = 0; i < run; i++) lanes[i] = row[i * stride];)
-#define WRITE_STRIDED(type, n) EACH_ROW(type, n, row[i], a##n[done + i], \
-    if (stride == 1) for (int i = 0; i < run; i++) row[i] = lanes[i]; \
-    else for (int i = 0; i < run; i++) row[i * stride] = lanes[i];)
+/* The two functions are in strided.c. */
+#define READ_STRIDED(type, n) type a##n[LANES + 16]; read_##type(a##n, m##n, walk##n, start, count);
+#define WRITE_STRIDED(type, n) write_##type(a##n, m##n, walk##n, start, count);
+/* A function that many kernels have in common. The cpu back end compiles each once, into a library of its own. */
+#ifndef ROUTINE
+#define ROUTINE(result, name, parameters) OUTLINE result name parameters
+#endif
 
 #else
 /* GPU: a work-item holds four lanes in registers, and moves them in one access where they are aligned. */

@@ -1,9 +1,11 @@
 /* Map, CPU schedule: a thread takes a chunk, and the compiler turns each loop over lanes into SIMD,
- * unless avx2.h comes first and lets explicit vectors take the lanes below `whole`.
+ * unless x86.h comes first and lets explicit vectors take the lanes below `whole`.
  */
 
-#if !HAS_VECTORS
-#define NO_AUTO_VECTORS
+#if HAS_VECTORS
+#define END_OF_BODY NO_AUTO_VECTORS
+#else
+#define END_OF_BODY
 #endif
 
 /* Prefetch, because the processor alone starts too few loads at a time. Before GCC 12 this pragma reset other flags. */
@@ -41,7 +43,7 @@ KERNEL {
 #endif
         BODY_SIMD for (int lane = whole; lane < count; lane++) {
             $body
-            NO_AUTO_VECTORS
+            END_OF_BODY
         }
 #if PEAKS
         $per_block
@@ -53,7 +55,7 @@ KERNEL {
 #endif
         BODY_SIMD for (int lane = whole; lane < count; lane++) {
             $late_body
-            NO_AUTO_VECTORS
+            END_OF_BODY
         }
 #endif
         $close

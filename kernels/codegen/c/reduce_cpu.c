@@ -8,56 +8,89 @@ INLINE int quads_for(i64 size) {
 }
 
 #if !ACROSS
-/* SIMD along a row: a task is one chunk of one row. The lanes of several tasks lie side by side, so that they also
+/* SIMD along a row: a task is one chunk of one row. The lanes of eight tasks are then transposed, so that they also
  * combine with SIMD, however few each task has.
  */
-#define HELD 1024
-#define FOURS (HELD + 16)
-#define position (first + ((done + lane) & positions))
+#define HELD 2048
+#define MOST_TASKS 64
+#define IDENTITIES (HELD + 16)
+#define FOURS (IDENTITIES + LANES)
+#define position ((is_short ? 0 : first + done) + ramp[phase + lane])
+#define TURN(type, n, at, four) ALIGNED type turned##n[32]; \
+    if (CAN_TURN && sizeof(type) == 4) turn(held##n + 4 * (four), at, turned##n, 8); \
+    else for (int i = 0; i < 32; i++) turned##n[i] = held##n[at[i % 8] + 4 * (four) + i / 8];
+#define TAKE_FIELD(type, n, to, at) to.v##n = turned##n[at];
+#define TAKE(to, at) totals to; FIELDS(TAKE_FIELD, to, at)
+#define GIVE_FIELD(type, n, from, at) turned##n[at] = from.v##n;
+#define COMBINE_TURNED WHOLE_SIMD for (i64 i = 0; i < 8; i++) { \
+    TAKE(v0, i) TAKE(v1, 8 + i) TAKE(v2, 16 + i) TAKE(v3, 24 + i) \
+    PUT(to + i, combine(combine(v0, v1), combine(v2, v3))) \
+}
 
 KERNEL {
     ENTER_ROWS
     $arrays
     $per_job
-    FIELDS(DECLARE, ALIGNED, FOURS + HELD / 4)
+    FIELDS(DECLARE, ALIGNED, FOURS + HELD * 5 / 8)
     const i64 last = MIN((piece + 1) * tasks_per_group, rows * chunks);
-    const int quads = quads_for(MIN(chunk, length)), width = 4 * quads;
-    /* Rows that fill their lanes exactly are read several at a time. */
-    const int in_a_run = length == width ? 128 / width : 1;
-    const i64 positions = length == width ? width - 1 : -1;
-    for (i64 base = piece * tasks_per_group; base < last; base += HELD / width) {
-        const int tasks = (int)MIN(last - base, (i64)(HELD / width));
-        for (int lane = 0; lane < tasks * width + 2; lane++) PUT(lane, identity())
-        for (int task = 0; task < tasks; task += in_a_run) {
-            const i64 row = chunks == 1 ? base + task : (base + task) / chunks;
-            const i64 first = (base + task - row * chunks) * chunk, own = task * width;
-            const i64 size = MIN(chunk, length - first) * MIN(in_a_run, tasks - task);
-            for (i64 done = 0; done < size; done += 128) {
+    /* Rows with a lane for every element are read many at a time. */
+    const int is_short = length <= 128, present = (int)MIN(length, (i64)128);
+    const int width = MAX(present, 1), quads = quads_for(width);
+    const int most = MIN(HELD / width, MOST_TASKS) & ~7, step = is_short ? LANES : 128;
+    int ramp[128 + LANES];
+    if (HAS_POSITION) for (int i = 0, n = 0; i < 128 + LANES; i++, n = n + 1 < width ? n + 1 : 0) ramp[i] = n;
+    WHOLE_SIMD for (int lane = 0; lane < LANES; lane++) PUT(IDENTITIES + lane, identity())
+    for (i64 base = piece * tasks_per_group; base < last; base += most) {
+        const int tasks = (int)MIN(last - base, (i64)most), across = (tasks + 7) & ~7;
+        for (int task = 0; task < (is_short ? 1 : tasks); task++) {
+            const i64 row = chunks == 1 ? base + task : (base + task) / chunks, first = (base + task - row * chunks) * chunk;
+            const i64 size = is_short ? tasks * length : MIN(chunk, length - first);
+            if (!is_short && size < 128) WHOLE_SIMD for (int lane = 0; lane < 128; lane++) PUT(task * 128 + lane, identity())
+            for (i64 done = 0; done < size; done += step) {
                 const i64 start = row * length + first + done;
-                const int count = (int)MIN(size - done, (i64)128);
+                const int count = (int)MIN(size - done, (i64)step), phase = is_short ? (int)done % width : 0;
+                const i64 own = is_short ? done : task * 128, earlier = is_short || !done ? IDENTITIES : own;
                 $open
                 $early_loops
-                SIMD for (int lane = 0; lane < count; lane++) {
+                LOAD_SIMD for (i64 lane = 0; lane < count; lane++) {
                     $load
-                    GET(before, own + lane)
+                    GET(before, earlier + lane)
                     PUT(own + lane, combine(before, element))
                 }
             }
         }
-        /* Every lane takes in its neighbours, though only each fourth is wanted: picking those out first costs more. */
-        for (int step = 1; step <= 2; step++)
-            SHORT_SIMD for (i64 at = 0; at < tasks * width; at++) MERGE(at, at, at + step)
-        /* Transposed, so that one halving of the array serves all tasks. */
-        for (i64 four = 0; four < quads; four++) SCALAR for (i64 task = 0; task < tasks; task++) {
-            GET(moved, task * width + 4 * four)
-            PUT(FOURS + four * tasks + task, moved)
+        for (int task = 0; task < tasks; task += 8) {
+            i64 at[8];
+            UNROLL for (int i = 0; i < 8; i++) at[i] = MIN(task + i, tasks - 1) * width;
+            i64 four = 0, to = FOURS + task;
+            for (; 4 * four + 4 <= present; four++, to += across) {
+                FIELDS(TURN, at, four)
+                COMBINE_TURNED
+            }
+            if (4 * four < present) {
+                /* Past the end of a row, the lanes of its last four hold the next row's elements. */
+                FIELDS(TURN, at, four)
+                SCALAR for (i64 missing = present - 4 * four; missing < 4; missing++) {
+                    WHOLE_SIMD for (int i = 0; i < 8; i++) { const totals none = identity(); FIELDS(GIVE_FIELD, none, 8 * missing + i) }
+                    NO_AUTO_VECTORS
+                }
+                COMBINE_TURNED
+                four++, to += across;
+            }
+            SCALAR for (; four < quads; four++, to += across) {
+                WHOLE_SIMD for (int i = 0; i < 8; i++) PUT(to + i, identity())
+                NO_AUTO_VECTORS
+            }
         }
-        for (i64 step = tasks * quads / 2; step >= tasks; step /= 2)
-            SHORT_SIMD for (i64 at = FOURS; at < FOURS + step; at++) MERGE(at, at, at + step)
+        for (i64 apart = across * quads / 2; apart >= across; apart /= 2)
+            SCALAR for (i64 at = FOURS; at < FOURS + apart; at += 8) {
+                WHOLE_SIMD for (i64 i = 0; i < 8; i++) MERGE(at + i, at + i, at + apart + i)
+            }
         SCALAR for (int task = 0; task < tasks; task++) {
             const i64 place = base + task;
             GET(total, FOURS + task)
             $finish
+            NO_AUTO_VECTORS
         }
     }
 }
@@ -66,6 +99,8 @@ KERNEL {
 /* SIMD across rows: a task is one chunk of LANES rows. The 128 lanes of the definition are visited one by one, in the
  * order in which they combine, so that a stack of eight totals for each row is enough.
  */
+#define EACH_OF_SIXTEENS \
+    SCALAR for (i64 done = 0; done < count; done += 16) WHOLE_SIMD for (i64 i = 0, lane = done; i < 16; i++, lane++)
 KERNEL {
     ENTER_ROWS
     $arrays
@@ -78,12 +113,12 @@ KERNEL {
     for (int visit = 0; visit < 4 * quads; visit++, top += LANES) {
         int four = 0;
         for (int bit = 1; bit < quads; bit *= 2) four = 2 * four + ((visit / 4 & bit) != 0);
-        for (int lane = 0; lane < count; lane++) PUT(top + lane, identity())
+        EACH_OF_SIXTEENS PUT(top + lane, identity())
         for (i64 position = first + 4 * four + visit % 4; position < first + size; position += 128) {
             const i64 start = position * rows + first_row;
             $open
             $early_loops
-            SIMD for (int lane = 0; lane < count; lane++) {
+            SHORT_SIMD for (int lane = 0; lane < count; lane++) {
                 $load
                 GET(before, top + lane)
                 PUT(top + lane, combine(before, element))
@@ -91,13 +126,14 @@ KERNEL {
         }
         for (int carry = visit; carry & 1; carry /= 2) {
             top -= LANES;
-            SIMD for (int lane = top; lane < top + count; lane++) MERGE(lane, lane, lane + LANES)
+            EACH_OF_SIXTEENS MERGE(top + lane, top + lane, top + lane + LANES)
         }
     }
     SCALAR for (int lane = 0; lane < count; lane++) {
         const i64 place = (first_row + lane) * chunks + part;
         GET(total, lane)
         $finish
+        NO_AUTO_VECTORS
     }
 }
 #endif

@@ -153,6 +153,12 @@ EXPORT void tercet_run_all(const command *commands, int count) {
     set_mode(before);
 }
 
+/* A kernel that fills in addresses for later ones: a count, and then triples of a target, a source and an offset. */
+EXPORT void tercet_relocate(const int64_t *table, int64_t group) {
+    for (const int64_t *each = table + 1, *end = each + 3 * table[0]; each < end; each += 3)
+        *(int64_t *)(intptr_t)each[0] = *(const int64_t *)(intptr_t)each[1] + each[2];
+}
+
 EXPORT void tercet_set_threads(int threads) { limit = threads; }
 
 /* A forked child has none of the workers, and its copies of the locks may be held. */
