@@ -1,7 +1,8 @@
-"""Train two small models on generated data, on every usable device.
+"""Train three small models on generated data, on every usable device.
 
-This is `tercet train --optimizer adam --reproducible` on noisy images of strokes. An exact device must end with the
-expected weights, bit for bit; if it does not, the exit status is 1.
+`mlp` and `cnn` are `tercet train --optimizer adam --reproducible` on noisy images of strokes, and `custom` is a plain
+NumPy function under `jit` and `value_and_grad`. An exact device must end with the expected weights, bit for bit;
+if it does not, the exit status is 1.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from ..devices.registry import get_device, scan_devices
 if TYPE_CHECKING:
     from ..conformance.runs import Run
 
-_LINE = "{:<12}{:<6}{:>12}{:>10}{:>10}  {:<18}{:<18}{}"
+_LINE = "{:<12}{:<7}{:>12}{:>10}{:>10}  {:<18}{:<18}{}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,10 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..conformance.runs import CLASSES, RUNS
+    from ..conformance.runs import CLASSES, NUMPY_RUN, RUNS
 
     found = dict(scan_devices()) if arguments.device is None else {"": get_device(arguments.device)}
-    print(f"Telling {CLASSES} kinds of stroke apart in noisy images, with Adam. The first epoch compiles.\n")
+    print(f"Telling {CLASSES} kinds of stroke apart in noisy images, with Adam. The first epoch compiles.")
+    print("`custom` is a model in plain NumPy; `mlp` and `cnn` are made of layers.\n")
     header = "device", "model", "first epoch", "the rest", "accuracy", "checksum", "expected", "bits"
     print(_LINE.format(*header), flush=True)
     agreeing, status = [], 0
@@ -35,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         if isinstance(device, DeviceError):
             continue
         try:
-            are_expected = [train(device, one) for one in RUNS]
+            are_expected = [train(device, one) for one in (NUMPY_RUN, *RUNS)]
         except (DeviceError, FloatingPointError, MemoryError) as error:
             print(f"tercet: error: device {device} failed: {error}", file=sys.stderr)
             status = 1

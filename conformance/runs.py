@@ -1,4 +1,4 @@
-"""Two short runs of `tercet train --reproducible`, a long one, and the weights that exact devices end with."""
+"""Short runs of the recipes and of a NumPy model, a long one, and the weights that exact devices end with."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..train.checksum import checksum
 from ..train.recipes.batches import Batches, Examples, shuffled
 from ..train.recipes.epochs import Score, evaluate, finish_epoch
 from ..train.session import TrainingSession
-from . import transformer
+from . import numpy_model, transformer
 from .case import Case
 from .floats import ulp, widened
 from .trial import Trial
@@ -53,10 +53,20 @@ class Run(NamedTuple):
         return Outcome(seconds, evaluate(model, NLLLoss(), strokes(TEST_EXAMPLES, seed=1)), checksum(model))
 
 
+class NumpyRun(Run):
+    def train(self, device: Device) -> Outcome:
+        data = strokes(self.examples, seed=0), strokes(TEST_EXAMPLES, seed=1)
+        params, seconds, *score = numpy_model.train(
+            get_device(device, reproducible=True), *data, CLASSES, BATCH, self.epochs
+        )
+        return Outcome(seconds, Score(*score), checksum(params))
+
+
 RUNS = (
     Run("mlp", 488, 4, "b307285654156bcd", 0.5295726656913757),
     Run("cnn", 168, 4, "f1389588569c914d", 1.4944623708724976),
 )
+NUMPY_RUN = NumpyRun("custom", 512, 4, "e9b233dd8dd9c924", 0.02441185526549816)
 #: The checksum and the test loss after the long run.
 TRANSFORMER = "96878a9934f48e7d", 0.5783474445343018
 
@@ -88,6 +98,6 @@ def _check_transformer(trial: Trial) -> None:
 
 
 def cases() -> Iterator[Case]:
-    for run in RUNS:
+    for run in (*RUNS, NUMPY_RUN):
         yield Case("training", run.model, partial(_check, run=run))
     yield Case("training", "transformer", _check_transformer, quick=False)

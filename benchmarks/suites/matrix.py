@@ -33,6 +33,15 @@ _FORMS = {
     "da": ("mnk", False, True),
     "db": ("kmn", True, False),
 }
+#: Those of attention's 64 heads and of a layer with one output. A shape, and whether it is stored transposed.
+_OTHER_PRODUCTS = {
+    "scores": ((64, 64, 16), False, (64, 16, 64), True),
+    "mixing": ((64, 64, 64), False, (64, 64, 16), False),
+    "mixing-db": ((64, 64, 64), True, (64, 64, 16), False),
+    "tiny-batches": ((1024, 8, 8), False, (1024, 8, 8), False),
+    "one-column": ((4096, 64), False, (64, 1), False),
+    "one-column-db": ((64, 4096), True, (4096, 1), False),
+}
 _TINY: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
     "scale": lambda a, _: a * 0.5,
@@ -67,6 +76,8 @@ def workloads(bench: Bench) -> dict[str, Workload]:
     # A square product's backward products are its transposed forms.
     for side in (1024, 4096) if bench.is_gpu else (1024,):
         found |= products(str(side), (side, side, side), "nn nt tn", square)
+    if bench.backend == "cpu":
+        found |= {name: partial(_beside_numpy, bench, *shapes) for name, shapes in _OTHER_PRODUCTS.items()}
     # A GPU would hold most of 2**24 values in its cache.
     size = 2**26 if bench.is_gpu else 2**24
     target = 3 if bench.backend == "cpu" else None
@@ -90,6 +101,17 @@ def _check(name: str, found: Any, expected: Any) -> None:
 
 def _without_spinning(bench: Bench) -> Bench:
     return replace(bench, pause=max(bench.pause, _BLAS_SPIN)) if bench.pause and not bench.is_gpu else bench
+
+
+def _beside_numpy(bench: Bench, a: Any, is_a_turned: bool, b: Any, is_b_turned: bool) -> list[Row]:
+    operands = [
+        x.reshape(*x.shape[:-2], *x.shape[:-3:-1]).copy().mT if is_turned else x.copy()
+        for x, is_turned in zip(values([a, b], seed=0), (is_a_turned, is_b_turned))
+    ]
+    ours = partial(operator.matmul, *map(tercet.asmatrix, operands))
+    _check(TERCET, ours().numpy(), operands[0].astype(np.float64) @ operands[1])
+    contenders = {TERCET: Contender(ours), NUMPY: Contender(partial(np.matmul, *operands))}
+    return _without_spinning(bench).compare(contenders, {NUMPY: 1})
 
 
 def _product(bench: Bench, sizes: tuple[int, int, int], form: str, target: float | None) -> list[Row]:

@@ -1,4 +1,4 @@
-"""Epochs of `tercet train`'s recipes at batch 64, against PyTorch or, on OpenCL, against tinygrad.
+"""Epochs of `tercet train`'s recipes at batch 64, against PyTorch and JAX or, on OpenCL, against tinygrad.
 
 Contenders take turns at a slice of an epoch, and the times are scaled to a whole one. The data is Fashion-MNIST from
 the folder in DATA_DIR or from Debian's package, and otherwise generated. Accuracies come from `tercet train --json`.
@@ -25,6 +25,7 @@ from tercet.train import recipes
 from tercet.train.recipes.batches import Batches, Examples
 from tercet.train.recipes.epochs import evaluate, finish_epoch
 
+from .. import trainers
 from ..adams import peer
 from ..harness import TERCET, Bench, Contender, Disagreement, Missing, Row, Workload
 from ..models import Array
@@ -39,7 +40,7 @@ _STATM = Path("/proc/self/statm")
 class Job(NamedTuple):
     model: str
     optimizer: str
-    #: The least ratio against PyTorch on a CPU.
+    #: The least ratio against PyTorch on a CPU. Against JAX it is 2.
     target: float
     #: The steps of one turn on cpu, cuda and opencl.
     steps: tuple[int, int, int]
@@ -48,7 +49,7 @@ class Job(NamedTuple):
 JOBS = {
     "mlp-sgd": Job("mlp", "sgd", 3, (EPOCH, 200, 60)),
     "mlp-adam": Job("mlp", "adam", 3, (EPOCH, 200, 60)),
-    "cnn-adam": Job("cnn", "adam", 1.3, (100, 100, 6)),
+    "cnn-adam": Job("cnn", "adam", 2, (100, 100, 6)),
 }
 
 
@@ -102,12 +103,8 @@ def torch_peer(
     share: slice = slice(None),
 ) -> Peer:
     """For several ranks, `wrap` makes the model a distributed one, and `share` is this rank's rows of a batch."""
-    torch, is_cuda = peer("torch"), bench.backend == "cuda"
-    if is_cuda and not torch.cuda.is_available():
-        raise Missing(f"torch {torch.__version__} finds no GPU")
-    torch.set_num_threads(tercet.get_num_threads())
-    torch.backends.cudnn.benchmark = True
-    nn, device, examples = torch.nn, f"cuda:{bench.index}" if is_cuda else "cpu", data()[0]
+    torch, device, wait = trainers.torch_on(bench)
+    nn, examples = torch.nn, data()[0]
     relu = partial(nn.ReLU, inplace=True)
     if job.model == "mlp":
         layers = [nn.Flatten(), nn.Linear(784, 64), relu(), nn.Dropout(), nn.Linear(64, 32), relu(), nn.Linear(32, 10)]
@@ -140,7 +137,49 @@ def torch_peer(
             loss_at(rows).backward()
             optimizer.step()
 
-    return Contender(run, partial(torch.cuda.synchronize, device) if is_cuda else lambda: None), first
+    return Contender(run, wait), first
+
+
+def _compiled(bench: Bench, job: Job, weights: dict[str, Array], steps: int) -> Peer:
+    if bench.is_quick:
+        raise Missing("it takes a minute to compile")
+    return torch_peer(bench, job, weights, steps, partial(trainers.compiled, bench, peer("torch")))
+
+
+def _jax(bench: Bench, job: Job, weights: dict[str, Array], steps: int) -> Peer:
+    """The data is on the device, and the jitted step picks its batch from it."""
+    (jax, device), examples = trainers.jax_on(bench), data()[0]
+    jnp, relu = jax.numpy, jax.nn.relu
+    own = {name: x.transpose(2, 3, 1, 0) if x.ndim == 4 else x.T for name, x in weights.items()}
+    arrays = jax.device_put((examples.inputs(slice(None)).reshape(-1, 28, 28, 1), examples.y), device)
+
+    def loss(w: Any, key: Any, x: Any, y: Any, rows: Any) -> Any:
+        def dense(x: Any, name: str) -> Any:
+            return x.reshape(BATCH, -1) @ w[f"{name}.weight"] + w[f"{name}.bias"]
+
+        x = x[rows]
+        if job.model == "mlp":
+            x = relu(dense(x, "fc1"))
+            x = dense(relu(dense(x if key is None else trainers.jax_dropout(jax, key, 0.5, x), "fc2")), "fc3")
+        else:
+            for name in ("conv1", "conv2"):
+                axes = "NHWC", "HWIO", "NHWC"
+                x = jax.lax.conv_general_dilated(x, w[f"{name}.weight"], (1, 1), "SAME", dimension_numbers=axes)
+                x = relu(x + w[f"{name}.bias"]).reshape(BATCH, x.shape[1] // 2, 2, x.shape[2] // 2, 2, -1).max((2, 4))
+            x = dense(relu(dense(x.transpose(0, 3, 1, 2), "fc1")), "fc2")
+        return -jnp.take_along_axis(jax.nn.log_softmax(x), y[rows, None], 1).mean()
+
+    first = jax.jit(loss)(own, None, *arrays, np.arange(BATCH)).item()
+    step, wait, _ = trainers.jax_stepper(bench, loss, own, _RATES[job.optimizer], job.optimizer == "adam")
+    # A step takes one shape only, so it is spared the short last batch.
+    orders = (np.random.default_rng(epoch).permutation(len(examples.y)).astype(np.int32) for epoch in count())
+    batches = chain.from_iterable(order[: len(order) // BATCH * BATCH].reshape(-1, BATCH) for order in orders)
+
+    def run() -> None:
+        for rows in islice(batches, steps):
+            step(*arrays, rows)
+
+    return Contender(run, wait), first
 
 
 def _tinygrad(bench: Bench, job: Job, weights: dict[str, Array], steps: int, *, fused: bool) -> Peer:
@@ -194,8 +233,8 @@ def _epochs(bench: Bench, job: Job) -> list[Row]:
     steps = 3 if bench.is_quick else job.steps[("cpu", "cuda", "opencl").index(bench.backend)]
     (examples, origin), session = data(), session_for(bench, job)
     weights = {name: array.numpy() for name, array in session.model.state_dict().items()}
-    peers: dict[str, Callable[..., Peer]] = {TORCH: torch_peer}
-    targets = {TORCH: job.target} if bench.backend == "cpu" else {}
+    peers: dict[str, Callable[..., Peer]] = {TORCH: torch_peer, trainers.COMPILED: _compiled, trainers.JAX: _jax}
+    targets = dict.fromkeys(peers, job.target) | {trainers.JAX: 2} if bench.backend == "cpu" else {}
     if bench.backend == "opencl":
         peers = {"tinygrad, jitted": partial(_tinygrad, fused=False)}
         if job.optimizer == "adam":

@@ -100,9 +100,6 @@ class Printer:
         def filled(names: Iterable[str]) -> str:
             return re.sub(r"^( *)\$(\w+)\n", indented, c_files(*names), flags=re.MULTILINE)
 
-        if self.dialect is DIALECTS["c"]:
-            # C always has float64, so kernels with it and without can share a routine.
-            common = {name: value for name, value in common.items() if name != "FLOAT64"}
         parts = [_macros(common), c_files(self.dialect.header, "job.h"), filled(head)]
         parts += [f"{BEGIN_ROUTINE}{routine}{END_ROUTINE}" for routine in routines]
         return "\n".join([*parts, _macros(defines), filled(files)])

@@ -30,6 +30,8 @@ CHUNK = 8192
 _LANES = 128
 #: The elements that a CPU loads at a time: along a row or, where lanes run across rows, one of each.
 _CPU_RUN = 256
+#: The totals that it holds for all lanes of all those rows.
+_HELD_ACROSS = 8192
 _GPU_TEAMS = 8
 _JOB_WORDS = 6
 
@@ -124,7 +126,8 @@ class Reduce(Definition):
             if schedule == "gpu":
                 tasks, per_group = rows * chunks, _GPU_TEAMS
             elif across:
-                tasks, per_group = -(-rows // _CPU_RUN) * chunks, 1
+                per_group = min(_CPU_RUN, _HELD_ACROSS // lanes_for(length))
+                tasks = -(-rows // per_group) * per_group * chunks
             else:
                 tasks, per_group = rows * chunks, max(1, CHUNK // max(length, 32))
             strided = tuple([not layout.is_dense for layout in walked])
@@ -183,6 +186,7 @@ class _ReduceKernel(Kernel):
             "LOAD_SIMD": "SIMD" if len(varying) <= 4 else "SHORT_SIMD",
             "HAS_POSITION": any(node is POSITION for node in nodes),
             "LANES": _CPU_RUN if schedule == "cpu" else 4,
+            "HELD_ACROSS": _HELD_ACROSS,
             "ACROSS": self._across,
         }
         if schedule == "gpu":

@@ -16,7 +16,7 @@ def workloads(device, monkeypatch, tmp_path):
 @on("cpu")
 def test_pytorch_must_train_the_same_model(workloads, monkeypatch):
     torch = need("torch")
-    ours, peer = workloads["mlp-sgd"]()
+    ours, peer, *_ = workloads["mlp-sgd"]()
     assert ours.subject == TERCET and "generated" in ours.note and peer.ratio == pytest.approx(peer.value / ours.value)
     monkeypatch.setattr(torch.nn, "ReLU", lambda inplace: torch.nn.Sigmoid())
     with pytest.raises(Disagreement, match="from the same weights"):

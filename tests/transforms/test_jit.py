@@ -18,6 +18,7 @@ import tercet
 import tercet.numpy as tnp
 from tercet import Matrix, jit
 from tercet.devices.backends.evaluator import NumpyDevice
+from tercet.transforms.programs import grouping, recompute, schedule
 from tests.arrays import assert_same_bits, assert_same_bits_or_both_nan, normal
 from tests.backends import need, on, open_backend
 from tests.transforms import random_programs
@@ -46,6 +47,33 @@ def test_random_programs_have_the_bits_of_the_plain_call(seed):
 def test_random_programs_have_the_bits_of_the_plain_call_when_compiled(device):
     examples = settings(max_examples=8 if device.info.name == "cpu" else 2)
     examples(given(st.integers(0, 2**32))(lambda seed: check_random_program(seed, device)))()
+
+
+@given(st.integers(0, 2**32), st.integers(0, 3))
+@settings(max_examples=40)
+def test_random_programs_have_those_bits_where_values_are_computed_again(seed, near):
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (grouping, recompute):
+            patch.setattr(module, "LARGE", 1)
+            patch.setattr(module, "NEAR", near)
+        patch.setattr(schedule, "_schedules", {})
+        check_random_program(seed, open_backend("numpy"))
+
+
+def test_cheap_values_are_not_kept_for_the_backward_pass(monkeypatch):
+    def loss(x):
+        for _ in range(6):
+            x = 0.5 * x * (1 + np.tanh(0.8 * (x + 0.04 * x * x * x)))
+            x = x + x[::-1]
+        return x.sum()
+
+    x, sizes = Matrix(normal(0, 1 << 15), **HERE), []
+    for least in (grouping.LARGE, 1 << 40):
+        monkeypatch.setattr(recompute, "LARGE", least)
+        monkeypatch.setattr(schedule, "_schedules", {})
+        assert_same_bits((function := jit(tercet.grad(loss)))(x).numpy(), tercet.grad(loss)(x).numpy())
+        sizes.append(function.report().nbytes)
+    assert sizes[0] < 0.7 * sizes[1]
 
 
 def test_each_old_boundary_is_rounded(device):

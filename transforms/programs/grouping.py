@@ -27,6 +27,8 @@ from .graph import Graph, Node, Operand, extent, walk
 _MAP_COST, _RARE_COST, _LOAD_COST, _EPILOGUE_COST = 400, 200, 120, 32
 #: So many earlier uses of a block are compared byte by byte. Older ones are taken to conflict, which keeps this linear.
 _HISTORY = 8
+#: An array of fewer elements stays in a cache. Nodes within so many of each other belong to one part of a model.
+LARGE, NEAR = 1 << 15, 16
 
 
 class Traits(NamedTuple):
@@ -71,6 +73,8 @@ class _Array(NamedTuple):
 class _Group:
     def __init__(self, at: int, node: Node) -> None:
         self.members, self.position, self.device = [(at, node)], at, node.device
+        #: The positions that its first and its last node had.
+        self.first = self.last = at
         self.merged_into: _Group | None = None
         #: The groups that it must follow, each with whether only the same elements are shared, so that they may fuse.
         self.before: dict[_Group, bool] = {}
@@ -171,7 +175,9 @@ class _Grouper:
         for rank, other in enumerate(sorted(group.before, key=lambda other: -other.position)):
             if not (group.before[other] and other.can_fuse):
                 continue
-            can_rise = rank == 0 and other.position > group.floor
+            # A large result that is made long before its use would leave the cache, and hold memory meanwhile.
+            is_far = group.size >= LARGE and group.first - other.last > NEAR
+            can_rise = rank == 0 and other.position > group.floor and not is_far
             can_sink = (
                 not other.is_pinned
                 and other.position > self._barrier
@@ -202,6 +208,7 @@ class _Grouper:
             return False
         second.head, second.traits, second.arrays = head, traits, arrays
         second.uses = Counter({block: count for block, count in uses.items() if block not in inner})
+        second.first, second.last = min(first.first, second.first), max(first.last, second.last)
         first.members += second.members
         second.members, first.merged_into = first.members, second
         second.floor, second.is_pinned = max(first.floor, second.floor), first.is_pinned or second.is_pinned

@@ -14,6 +14,7 @@ from ...devices.protocol import Device
 from ...kernels.skeletons.base import Definition
 from .fusion import fused
 from .graph import Graph, Role
+from .recompute import recomputed
 from .simplify import simplified
 
 #: Copying so many bytes takes about as long as binding one launch to other memory.
@@ -125,7 +126,7 @@ _lock = threading.Lock()
 def schedule_of(graph: Graph, limits: tuple[Limits, ...]) -> Schedule:
     with _lock:
         schedule = _schedules.pop(key := (graph, limits), None)
-    schedule = schedule or _placed(fused(simplified(graph)), limits, True)
+    schedule = schedule or _placed(fused(recomputed(simplified(graph))), limits, True)
     with _lock:
         while len(_schedules) >= _CACHED_SCHEDULES or sum(len(x.nodes) for x, _ in _schedules) > _CACHED_NODES:
             del _schedules[next(iter(_schedules))]

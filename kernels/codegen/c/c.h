@@ -65,6 +65,8 @@ typedef int flag;
     INLINE to as_##to(from value) { union { from in; to out; } bits = {value}; return bits.out; }
 BITCAST(f32, u32)
 BITCAST(u32, f32)
+#if FLOAT64
 typedef double f64;
 BITCAST(f64, u64)
 BITCAST(u64, f64)
+#endif

@@ -96,40 +96,41 @@ KERNEL {
 }
 
 #else
-/* SIMD across rows: a task is one chunk of LANES rows. The 128 lanes of the definition are visited one by one, in the
- * order in which they combine, so that a stack of eight totals for each row is enough.
- */
-#define EACH_OF_SIXTEENS \
-    SCALAR for (i64 done = 0; done < count; done += 16) WHOLE_SIMD for (i64 i = 0, lane = done; i < 16; i++, lane++)
+/* SIMD across rows: a task is one chunk of several rows, which is read in the order of memory. */
+#define IDENTITIES HELD_ACROSS
+
 KERNEL {
     ENTER_ROWS
     $arrays
     $per_job
-    FIELDS(DECLARE, , 8 * LANES)
-    const i64 part = piece % chunks, first_row = piece / chunks * LANES, first = part * chunk;
-    const i64 size = MIN(chunk, length - first);
-    const int count = (int)MIN(rows - first_row, (i64)LANES), quads = quads_for(size);
-    int top = 0;
-    for (int visit = 0; visit < 4 * quads; visit++, top += LANES) {
-        int four = 0;
-        for (int bit = 1; bit < quads; bit *= 2) four = 2 * four + ((visit / 4 & bit) != 0);
-        EACH_OF_SIXTEENS PUT(top + lane, identity())
-        for (i64 position = first + 4 * four + visit % 4; position < first + size; position += 128) {
-            const i64 start = position * rows + first_row;
-            $open
-            $early_loops
-            SHORT_SIMD for (int lane = 0; lane < count; lane++) {
-                $load
-                GET(before, top + lane)
-                PUT(top + lane, combine(before, element))
-            }
-        }
-        for (int carry = visit; carry & 1; carry /= 2) {
-            top -= LANES;
-            EACH_OF_SIXTEENS MERGE(top + lane, top + lane, top + lane + LANES)
+    FIELDS(DECLARE, ALIGNED, IDENTITIES + LANES)
+    const i64 part = piece % chunks, first_row = piece / chunks * tasks_per_group, first = part * chunk;
+    const i64 size = MIN(chunk, length - first), width = MIN(rows - first_row, tasks_per_group), quads = quads_for(size);
+    /* Where the task has all rows, several positions lie side by side. */
+    const i64 most = width == rows && !HAS_POSITION ? LANES / width : 1;
+    WHOLE_SIMD for (int lane = 0; lane < LANES; lane++) PUT(IDENTITIES + lane, identity())
+    SHORT_SIMD for (i64 at = MIN(size, (i64)128) * width; at < 4 * quads * width; at++) PUT(at, identity())
+    for (i64 done = 0, positions; done < size; done += positions) {
+        positions = MIN(MIN(most, size - done), 128 - (done & 127));
+        const i64 position = first + done, start = position * rows + first_row;
+        const i64 own = (done & 127) * width, earlier = done < 128 ? IDENTITIES : own;
+        const int count = (int)(positions * width);
+        $open
+        $early_loops
+        LOAD_SIMD for (i64 lane = 0; lane < count; lane++) {
+            $load
+            GET(before, earlier + lane)
+            PUT(own + lane, combine(before, element))
         }
     }
-    SCALAR for (int lane = 0; lane < count; lane++) {
+    for (i64 four = 0; four < quads; four++)
+        SHORT_SIMD for (i64 i = 0, at = 4 * four * width; i < width; i++, at++) {
+            GET(v0, at) GET(v1, at + width) GET(v2, at + 2 * width) GET(v3, at + 3 * width)
+            PUT(four * width + i, combine(combine(v0, v1), combine(v2, v3)))
+        }
+    for (i64 apart = quads / 2 * width; apart >= width; apart /= 2)
+        SHORT_SIMD for (i64 at = 0; at < apart; at++) MERGE(at, at, at + apart)
+    SCALAR for (int lane = 0; lane < width; lane++) {
         const i64 place = (first_row + lane) * chunks + part;
         GET(total, lane)
         $finish

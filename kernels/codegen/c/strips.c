@@ -42,6 +42,12 @@ OUTLINE void list_offsets(WORDS walk, i64 first, int count, i64 scale, i64 *offs
 OUTLINE void pack_b(tile *t) {
     const i64 *k_at = t->b_k_at;
     const int depth = t->depth;
+    /* In a weight matrix k is what lies dense, and so far it can be transposed in registers. */
+    int turned = 0;
+    if (CAN_TURN && B_IS_SUM && SUM_BYTES == 4) {
+        while (turned < depth && k_at[turned] == k_at[0] + turned) turned++;
+        turned = turned < 4 ? 0 : turned;
+    }
     for (int first = 0; first < PACKED_WIDTH; first += 8) {
         SUM *packed = t->packed_b + first / PANEL * depth * PANEL + first % PANEL;
         GLOBAL const TYPE_B *b = t->b;
@@ -59,10 +65,11 @@ OUTLINE void pack_b(tile *t) {
             }
             first += PANEL - 8;
         }
-        /* In a weight matrix, k is what lies dense. */
-        if (CAN_TURN && B_IS_SUM && SUM_BYTES == 4)
-            for (; k + 4 <= depth && k_at[k + 1] - k_at[k] == 1 && k_at[k + 2] - k_at[k] == 2 && k_at[k + 3] - k_at[k] == 3; k += 4)
-                turn(b + k_at[k], at, packed + k * PANEL, PANEL);
+        if (k < turned) {
+            for (; k < turned - 4; k += 4) turn(b + k_at[k], at, packed + k * PANEL, PANEL);
+            turn(b + k_at[turned - 4], at, packed + (turned - 4) * PANEL, PANEL);
+            k = turned;
+        }
         SCALAR for (; k < depth; k++) {
             SUM row[8];
             UNROLL for (int j = 0; j < 8; j++) row[j] = widen_b((b + at[j])[k_at[k]]);
@@ -151,7 +158,7 @@ typedef struct {
 }
 MULTIPLY(6, 2)
 #ifndef __OPENCL_VERSION__
-MULTIPLY(6, 1) MULTIPLY(6, 3) MULTIPLY(6, 4) MULTIPLY(4, 2) MULTIPLY(4, 4) MULTIPLY(1, 4)
+MULTIPLY(6, 1) MULTIPLY(6, 3) MULTIPLY(6, 4) MULTIPLY(4, 2) MULTIPLY(4, 4) MULTIPLY(1, 4) MULTIPLY(1, 8)
 #endif
 
 INLINE void multiply(const operands *o, int rows) {
@@ -161,7 +168,7 @@ INLINE void multiply(const operands *o, int rows) {
 #else
     const int vectors = (o->width + VECTOR_LANES - 1) / VECTOR_LANES, left = vectors % VECTORS;
     const int end = (vectors - left) * VECTOR_LANES;
-    if (rows == 1) return multiply_1_by_4(o, 0, o->width);
+    if (rows == 1) return (vectors > 4 ? multiply_1_by_8 : multiply_1_by_4)(o, 0, o->width);
     if (VECTORS == 2) (rows <= 4 ? multiply_4_by_2 : multiply_6_by_2)(o, 0, end);
     else (rows <= 4 ? multiply_4_by_4 : multiply_6_by_4)(o, 0, end);
     if (left == 1) multiply_6_by_1(o, end, o->width);
