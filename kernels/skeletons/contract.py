@@ -102,7 +102,8 @@ class Contract(Definition):
         words = (batches, rows, columns, depth, part_depth, height, width, matrices, *options)
         walked = [part for factor in (a, b, *streams) for part in factor]
         job = Job(groups, (*words, *walk_words(walked, _JOB_WORDS)), given)
-        launch = Launch([job], len(self.trace.slots), matrices * rows * columns * (part_depth + 8) // 12, part_depth)
+        work = matrices * (rows * columns * (part_depth + 8) // 12 + (rows + columns) * part_depth // 4)
+        launch = Launch([job], len(self.trace.slots), work, part_depth)
         return PlannedLaunch(self.kernel(tuple(not s.inner.is_dense for s in streams), is_large), launch, [0])
 
 

@@ -52,8 +52,8 @@ class LoopTrace(Trace):
         self.column: Value | int = column if has_columns else 0
         #: Where it holds, the task ends. It is tested before `skip`, which ends only the step; neither has the column.
         self.stop: Value | None = None
-        #: A hint: an array, and the offset of columns that a later step will use. It need not be in range.
-        self.prefetch: tuple[Table, Value] | None = None
+        #: Hints: an array, and the offset of columns that a later step or task will use. It need not be in range.
+        self.prefetch: list[tuple[Table, Value]] = []
         self.writes: list[tuple[Table, Value, Value]] = []
         self.carried: list[Carried] = []
         #: The loads that no write changes and that are always in range, so that they can come before the steps.
@@ -114,7 +114,7 @@ class _LoopKernel(Kernel):
 
     def source(self, dialect: str, schedule: Schedule) -> str:
         trace, printer = self._trace, Printer(dialect)
-        hints = [trace.prefetch] if trace.prefetch and dialect == "c" else []
+        hints = trace.prefetch if dialect == "c" else []
         nodes = ordered([*self._nodes, *(offset for _, offset in hints)])
         by_step: set[Value] = set()
         by_column: set[Value] = set()

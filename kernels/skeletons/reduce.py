@@ -172,6 +172,7 @@ class _ReduceKernel(Kernel):
             "arrays": declare_arrays(reduce.trace.slots, self._strided),
             "per_job": printer.declare(node for node in nodes if frequency[node] == PER_JOB),
             "open": [access("READ", stream, flag) for stream, flag in zip(reduce.streams, self._strided)],
+            "fetch": [f"FETCH_ROWS({stream.index})" for stream, flag in zip(reduce.streams, self._strided) if not flag],
             "early_loops": stages.early_loops(printer) if stages else [],
             "load": [
                 *(stages.last_body(printer) if stages else printer.declare(varying)),

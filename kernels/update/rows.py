@@ -8,10 +8,14 @@ from ..dtypes import INT32, INT64, DType
 from ..ir.evaluate import raw_dtype
 from ..ir.graph import Value, cast
 from ..ir.trace import BLOCK, Stream, Table, Trace
+from ..math.functions import minimum
 from ..skeletons import folds
 from ..skeletons.loop import Loop, LoopTrace
 from ..skeletons.reduce import Reduce, keep
 from .fused import Update, remembered, trace_update
+
+#: A long table's rows are seldom in a cache, so those of so many tasks further on are fetched meanwhile.
+_ROWS_AHEAD = 6
 
 
 class _Element(Stream):
@@ -35,6 +39,8 @@ class _RowTrace(LoopTrace):
         #: A replay cannot check its indices beforehand, and a bad one must touch no memory.
         self.is_idle = (leaders.load(self.task) != self.task) | (number < -length) | (number >= length)
         self.elements: list[_Element] = []
+        last = Value("variable", INT64, detail="tasks") - 1
+        self._coming = rows.load(minimum(self.task + _ROWS_AHEAD, last)) * self._columns
 
     # Rounding noise goes by an element's index in the whole table, as in a dense step.
     @property
@@ -62,6 +68,8 @@ class _RowTrace(LoopTrace):
             first = max(len(self.elements) - 1, 0) * (1 + self._columns)
             offset = self._row * self._strides.load(first) + self._strides.load(first + 1 + self.column)
         self.elements.append(element := _Element(dtype, self.table(raw_dtype(dtype)), offset))
+        if len(self.elements) != 2 and self._strides is None:
+            self.prefetch.append((element.table, self._coming))
         return element
 
 

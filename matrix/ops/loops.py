@@ -57,7 +57,7 @@ def offset_of(number: Value, limit: Value, length: Value, stride: Value) -> tupl
 def _declare_places(trace: LoopTrace, array: Table, row: Value) -> tuple[Value, Value]:
     """The array and the scalars of `Places`. Gives the offset in `array` of one row, and whether it has one."""
     numbers, (rows, limit, length, stride) = trace.table(INT64), (trace.scalar(INT64) for _ in range(4))
-    trace.prefetch = array, numbers.load(minimum(row + _ROWS_AHEAD, rows - 1)) * stride
+    trace.prefetch = [(array, numbers.load(minimum(row + _ROWS_AHEAD, rows - 1)) * stride)]
     return offset_of(numbers.load(row), limit, length, stride)
 
 
@@ -112,7 +112,7 @@ def _scattering(operation: Builtin | None, dtypes: tuple[DType, DType], has_colu
     count = trace.scalar(INT64)
     offset = _write_row(trace, operation, dtypes, trace.step if is_shared else trace.task * count + trace.step)
     if is_shared and trace.skip is not None:
-        trace.skip, trace.prefetch = ((offset * _GOLDEN >> 40 & count - 1) != trace.task) | trace.skip, None
+        trace.skip, trace.prefetch = ((offset * _GOLDEN >> 40 & count - 1) != trace.task) | trace.skip, []
     is_plain = dtypes[0] == dtypes[1] and dtypes[0] not in HALVES and dtypes[0].kind != "b"
     if operation is None or (is_plain and operation.name in ("add", "subtract", "multiply")):
         return Loop(trace, partial(_scatter_with_numpy, operation, dtypes[0]))

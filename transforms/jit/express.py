@@ -25,6 +25,8 @@ class Express:
         cls, args: Sequence[Any], arguments: Arguments, inputs: Sequence[View], watch: Watch, replay: Replay
     ) -> Express | None:
         """None unless each argument is an array of its own that needs no copy, None, a whole number or a string."""
+        if len(arguments.tokens) != len(args):
+            return None
         forms, views = list[tuple[Any, ...]](), iter(inputs)
         for item, token in zip(args, arguments.tokens):
             if item is None or type(item) in (bool, int, str):

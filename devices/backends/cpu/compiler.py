@@ -38,6 +38,8 @@ _WINDOWS_FLAGS = ("-nostdlib", "-fno-stack-protector", "-fno-asynchronous-unwind
 _SYSTEM_FLAGS = _WINDOWS_FLAGS if _IS_WINDOWS else ("-fPIC", "-pthread", "-lm")
 # A kernel needs nothing that the process has not loaded, and without the C library it links in half the time.
 _KERNEL_FLAGS = ("-fPIC", "-nostdlib", "-lm") if sys.platform == "linux" else _SYSTEM_FLAGS
+# Of what -O3 adds, kernels gain only from these, and the rest takes a fifth of the time.
+_GCC_FLAGS = "-O2", "-ftree-vectorize", "-fvect-cost-model=dynamic", "-funswitch-loops"
 _SUFFIX = ".dll" if _IS_WINDOWS else ".so"
 _ADVICE = "install gcc or clang, set CC to a C compiler, or install Tercet's 'ziglang' extra"
 
@@ -63,16 +65,18 @@ class Compiler(NamedTuple):
     command: tuple[str, ...]
     #: Changes when the compiler is replaced; found without running it.
     stamp: str
-    linking: tuple[str, ...] = _SYSTEM_FLAGS
+    last_flags: tuple[str, ...] = _SYSTEM_FLAGS
 
-    def for_kernels(self, vector_bits: int | None) -> Compiler:
+    def for_kernels(self, vector_bits: int | None, is_gcc: bool) -> Compiler:
         flags = [] if vector_bits is None else [f"-DVECTOR_BYTES={vector_bits // 8}"]
         # Compilers would stop at 256 bits, for the sake of programs that only now and then use vectors.
         flags += [f"-mprefer-vector-width={vector_bits or 512}"] * _is_x86()
-        return self._replace(command=(*self.command, *flags), linking=_KERNEL_FLAGS)
+        return self._replace(command=(*self.command, *flags), last_flags=_KERNEL_FLAGS + _GCC_FLAGS * is_gcc)
 
     def _entry(self, source: str) -> CacheEntry:
-        return CacheEntry(_SUFFIX, source, *self.command, *_FLAGS, *self.linking, self.stamp, processor.identity()[1])
+        return CacheEntry(
+            _SUFFIX, source, *self.command, *_FLAGS, *self.last_flags, self.stamp, processor.identity()[1]
+        )
 
     def load(self, source: str) -> ctypes.CDLL:
         source = c_source("fma.h", "windows.h") + source if _IS_WINDOWS else source
@@ -103,7 +107,7 @@ class Compiler(NamedTuple):
             # Under pythonw, each build would open a console window.
             options["creationflags"] = subprocess.CREATE_NO_WINDOW
         paths = (path.name if _IS_WINDOWS else str(path) for path in (library, code))
-        command = [*self.command, *_FLAGS, "-o", *paths, *self.linking]
+        command = [*self.command, *_FLAGS, "-o", *paths, *self.last_flags]
         options |= {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "errors": "replace"}
         with progress.compiling():
             done = subprocess.run(command, timeout=_TIMEOUT_SECONDS, **options)

@@ -98,6 +98,8 @@ KERNEL {
 #else
 /* SIMD across rows: a task is one chunk of several rows, which is read in the order of memory. */
 #define IDENTITIES HELD_ACROSS
+/* The processor does not foresee short runs with gaps between them. */
+#define FETCH_ROWS(n) if (width < rows) UNROLL for (int byte = 0; byte < 256; byte += 64) PREFETCH((u8 *)(m##n + start + 8 * rows) + byte);
 
 KERNEL {
     ENTER_ROWS
@@ -115,6 +117,7 @@ KERNEL {
         const i64 position = first + done, start = position * rows + first_row;
         const i64 own = (done & 127) * width, earlier = done < 128 ? IDENTITIES : own;
         const int count = (int)(positions * width);
+        $fetch
         $open
         $early_loops
         LOAD_SIMD for (i64 lane = 0; lane < count; lane++) {

@@ -5,9 +5,18 @@ ROUTINE(void, $name, ($type *lanes, GLOBAL $type *stream, WORDS walk, i64 start,
     const i64 rows_before = quotient(start, length);
     i64 skipped = start - rows_before * length, y = rows_before - quotient(rows_before, height) * height;
     GLOBAL $type *row = stream + locate(walk, start - skipped);
+    $type piece[16];
+    /* Short rows, such as a pixel's channels, cannot afford a loop each. */
+    if (stride == 1 && (length | skipped | count) % 16 == 0) for (row += skipped;; lanes += 16, start += 16) {
+        UNROLL for (int j = 0; j < 16; j++) piece[j] = $reads ? row[j] : lanes[j];
+        UNROLL for (int j = 0; j < 16; j++) if ($reads) lanes[j] = piece[j]; else row[j] = piece[j];
+        if (!(count -= 16)) return;
+        if (row += 16, (skipped += 16) < length) continue;
+        if (skipped = 0, ++y < height) row += pitch - length; else y = 0, row = stream + locate(walk, start + 16);
+    }
     for (int done = 0;; skipped = 0) {
         const int run = (int)MIN(length - skipped, (i64)(count - done));
-        $type *own = lanes + done, piece[16];
+        $type *own = lanes + done;
         int i = 0;
         /* Pieces of a fixed size need no loop of their own. Those that spread one value may run on past the row. */
         if ($reads && stride == 0) {

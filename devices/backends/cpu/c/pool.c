@@ -159,6 +159,14 @@ EXPORT void tercet_relocate(const int64_t *table, int64_t group) {
         *(int64_t *)(intptr_t)each[0] = *(const int64_t *)(intptr_t)each[1] + each[2];
 }
 
+EXPORT int tercet_is_gcc(void) {
+#if defined(__GNUC__) && !defined(__clang__)
+    return 1;
+#else
+    return 0;
+#endif
+}
+
 EXPORT void tercet_set_threads(int threads) { limit = threads; }
 
 /* A forked child has none of the workers, and its copies of the locks may be held. */
