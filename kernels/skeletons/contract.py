@@ -61,7 +61,8 @@ class Contract(Definition):
     """Arrays: A, B, and the streams that `epilogue(trace, sum)` declares, of shape (matrices, rows, columns).
 
     The settings of a launch are how many of A's axes are rows, how many are k, and the depth of each part of k. With
-    several parts the streams have a matrix for each. The kernels' variant takes large tiles on a GPU.
+    several parts the streams have a matrix for each. The kernels' variant packs A on a CPU, and takes large tiles on
+    a GPU.
     """
 
     def __init__(self, a: DType, b: DType, compute: DType, epilogue: Callable[[Trace, Value], None]) -> None:
@@ -87,8 +88,8 @@ class Contract(Definition):
         batches, rows, depth, columns = a.batch.size, a.outer.size, a.inner.size, b.inner.size
         matrices, given = streams[0].batch.size, tuple(part for factor in (a, b, *streams) for part in factor)
         if schedule == "gpu":
-            is_large = self.compute.itemsize == 4 and min(rows, columns) > 64 and matrices * rows * columns >= 1 << 21
-            height = width = 128 if is_large else 64
+            variant = self.compute.itemsize == 4 and min(rows, columns) > 64 and matrices * rows * columns >= 1 << 21
+            height = width = 128 if variant else 64
             options = _quad_axis(a.outer, a.inner), _quad_axis(b.inner, b.outer), 0
         else:
             # So few columns would leave most lanes idle.
@@ -97,14 +98,14 @@ class Contract(Definition):
                 b, a, *streams = (Factor(x.batch, x.inner, x.outer) for x in (a, b, *streams))
                 rows, columns = columns, rows
             height, width, packs, pass_depth = tiles.cpu_tile(a[1:], b[1:], matrices, part_depth, self.compute)
-            is_large, options = False, (is_turned, packs, pass_depth)
+            variant, options = bool(packs & 1), (is_turned, packs, pass_depth)
         groups = matrices * -(-rows // height) * -(-columns // width)
         words = (batches, rows, columns, depth, part_depth, height, width, matrices, *options)
         walked = [part for factor in (a, b, *streams) for part in factor]
         job = Job(groups, (*words, *walk_words(walked, _JOB_WORDS)), given)
         work = matrices * (rows * columns * (part_depth + 8) // 12 + (rows + columns) * part_depth // 4)
         launch = Launch([job], len(self.trace.slots), work, part_depth)
-        return PlannedLaunch(self.kernel(tuple(not s.inner.is_dense for s in streams), is_large), launch, [0])
+        return PlannedLaunch(self.kernel(tuple(not s.inner.is_dense for s in streams), variant), launch, [0])
 
 
 def _quad_axis(other: Layout, depth: Layout) -> int:
@@ -115,10 +116,10 @@ def _quad_axis(other: Layout, depth: Layout) -> int:
 
 
 class _ContractKernel(Kernel):
-    def __init__(self, definition: Contract, strided: tuple[bool, ...], is_large: bool) -> None:
+    def __init__(self, definition: Contract, strided: tuple[bool, ...], variant: bool) -> None:
         self._contract = definition
         self._strided = strided
-        self._is_large = is_large
+        self._variant = variant
         self._nodes = definition.nodes
         super().__init__(any(node.dtype == FLOAT64 for node in [*self._nodes, *ordered(definition.widened)]))
 
@@ -153,8 +154,10 @@ class _ContractKernel(Kernel):
         }
         defines = {"ARRAYS": len(contract.trace.slots), "LANES": "MAX_COLUMNS" if schedule == "cpu" else 4}
         if schedule == "gpu":
-            return printer.fill(["contract_gpu.c"], defines | {"LARGE": self._is_large}, holes, common, ["contract.h"])
-        common |= {"A_IS_SUM": a == contract.compute, "B_IS_SUM": b == contract.compute, **tiles.LIMITS}
+            return printer.fill(["contract_gpu.c"], defines | {"LARGE": self._variant}, holes, common, ["contract.h"])
+        # In C one source serves with A packed and without.
+        may_stay = a == contract.compute and not (self._variant and dialect == "opencl")
+        common |= {"A_MAY_STAY": may_stay, "B_IS_SUM": b == contract.compute, **tiles.LIMITS}
         routine = c_files("vector.h", "turn.h", "strips.c")
         return printer.fill(["contract_cpu.c"], defines, holes, common, ["contract.h", "strips.h"], [routine])
 

@@ -9,7 +9,10 @@ import pytest
 import tercet
 from tercet import DeviceError, Matrix
 from tercet.devices import registry
+from tercet.devices.backends.evaluator import NumpyDevice
+from tercet.kernels.codegen.joining import joined
 from tests.backends import need, on, open_backend
+from tests.kernels.catalogue import WORKLOADS
 from tests.processes import run_python
 
 
@@ -143,3 +146,17 @@ def test_any_error_of_the_driver_is_one_short_line(cl, monkeypatch, failing, use
     monkeypatch.setattr(f"pyopencl.{failing}", fail)
     with pytest.raises(expected, match=r"^the OpenCL driver failed: clSomething failed: INVALID_OPERATION$"):
         use(x)
+
+
+@pytest.mark.parametrize("schedule", ["cpu", "gpu"])
+def test_kernels_of_every_kind_can_be_built_as_one_program(schedule):
+    class Noting(NumpyDevice):
+        def compile(self, kernel):
+            sources.append(kernel.source("opencl", schedule))
+            return kernel
+
+    sources, names = [], ("product", "product-float64", "convolution-and-pooling", "dropout", "scatters", "jit", "scan")
+    for name in names:
+        WORKLOADS[name].run(Noting())
+    text, entries = joined(list(dict.fromkeys(sources)))
+    assert sorted(open_backend("pocl")._build(text).kernel_names.split(";")) == sorted(entries)

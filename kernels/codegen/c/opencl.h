@@ -20,14 +20,15 @@ typedef int flag;
 #define INLINE static inline
 #if GROUP == 1
 #define OUTLINE static __attribute__((noinline))
+#define ALIGNED __attribute__((aligned(64)))
 #else
 #define OUTLINE static
+#define ALIGNED
 #endif
 #define MATH(name) name
 #define ITEM_ID ((int)get_local_id(0))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 /* On Mesa 22, copying a struct that has padding can yield garbage. */
-#define ALIGNED
 #define UNPADDED __attribute__((packed))
 #define PREFETCH(address)
 #define UNROLL _Pragma("unroll")

@@ -20,6 +20,7 @@ INLINE totals combine(totals left, totals right) {
     return result;
 }
 
+#define TURNED_FROM
 #define ENTER_ROWS \
     ENTER_JOB \
     const i64 rows = job[1], length = job[2], chunk = job[3], chunks = job[4], tasks_per_group = job[5];

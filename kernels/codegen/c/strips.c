@@ -6,18 +6,21 @@
 #define VECTORS (REGISTERS / 8)
 #define PANEL MAX(VECTORS * VECTOR_LANES, 8)
 #define ROUNDED_UP(n, multiple) (((n) + (multiple) - 1) / (multiple) * (multiple))
-#define PACKED_WIDTH ROUNDED_UP(t->width, MAX(VECTOR_LANES, 8))
 #ifdef __OPENCL_VERSION__
 /* OpenCL 1.2 has no pointer that can lead to both global and private memory. */
-#define PACKS_A !A_IS_SUM
+#define PACKS_A !A_MAY_STAY
 #define PACKS_B 1
-#if A_IS_SUM
+#define PACKED_WIDTH ROUNDED_UP(t->width, PANEL)
+#define IN_PANELS 1
+#if A_MAY_STAY
 #define A_POINTER GLOBAL const u8 *
 #define A_VALUE(address) (*(GLOBAL const SUM *)(address))
 #endif
 #else
-#define PACKS_A (!A_IS_SUM || t->job[10] & 1)
+#define PACKS_A (!A_MAY_STAY || t->job[10] & 1)
 #define PACKS_B (!B_IS_SUM || t->job[10] & 2 || t->width < VECTOR_LANES)
+#define PACKED_WIDTH ROUNDED_UP(t->width, MAX(VECTOR_LANES, 8))
+#define IN_PANELS 0
 #endif
 #ifndef A_POINTER
 #define A_POINTER const u8 *
@@ -124,7 +127,7 @@ typedef struct {
 /* R rows by V vectors at a time, from column `first` until `end`. */
 #define MULTIPLY(R, V) OUTLINE void multiply_##R##_by_##V(const operands *o, int first, int end) { \
     A_POINTER rows[R]; \
-    const i64 *k_at = o->k_at, pitch = o->pitch, depth = o->depth; \
+    const i64 *k_at = o->k_at, pitch = IN_PANELS ? PANEL : o->pitch, depth = o->depth; \
     UNROLL for (int i = 0; i < R; i++) rows[i] = o->rows[i]; \
     for (; first < end; first += V * VECTOR_LANES) { \
         vector held[R][V]; \
@@ -136,7 +139,7 @@ typedef struct {
         } \
         b += from[0]; \
         UNROLL for (int v = V - 1; v >= 0; v--) { \
-            from[v] = !v || (R > 1 && v < V - 1) ? v * VECTOR_LANES : from[v] - from[0]; \
+            from[v] = IN_PANELS || !v || (R > 1 && v < V - 1) ? v * VECTOR_LANES : from[v] - from[0]; \
             if (v && (R == 1 || v == V - 1)) OPAQUE_WORD(from[v]) \
         } \
         SUM *sums = o->sums + first; \
@@ -153,7 +156,7 @@ typedef struct {
                 KEEP_ORDER \
             } \
         } \
-        EACH_SUM(R, V) STORE(sums + i * SUMS_PITCH + v * VECTOR_LANES, held[i][v]); \
+        EACH_SUM(R, V) STORE(sums + i * SUMS_PITCH + v * VECTOR_LANES, held[i][v]) \
     } \
 }
 MULTIPLY(6, 2)
@@ -211,14 +214,14 @@ ROUTINE(int, next_strip, (tile *t)) {
         operands o;
         o.depth = t->depth, o.is_first = t->k == t->first_k;
         o.sums = t->ready = t->sums + (o.is_first && is_last ? 0 : t->top * SUMS_PITCH);
-#if !defined(__OPENCL_VERSION__) || !A_IS_SUM
+#if !defined(__OPENCL_VERSION__) || !A_MAY_STAY
         if (PACKS_A) {
             const SUM *packed = pack_a(t);
             o.k_at = t->packed_k_at;
             UNROLL for (int i = 0; i < 6; i++) o.rows[i] = (A_POINTER)(packed + i);
         }
 #endif
-#if A_IS_SUM
+#if A_MAY_STAY
         if (!PACKS_A) {
             o.k_at = t->a_k_at;
             UNROLL for (int i = 0; i < 6; i++) o.rows[i] = (A_POINTER)(t->a + t->row_at[t->top + MIN(i, t->rows - 1)]);
@@ -233,9 +236,9 @@ ROUTINE(int, next_strip, (tile *t)) {
 #endif
         multiply(&o, t->rows);
         if (!is_last) continue;
-        for (int i = 0; o.width % VECTOR_LANES && i < t->rows; i++) {
+        for (int i = 0; !IN_PANELS && o.width % VECTOR_LANES && i < t->rows; i++) {
             SUM *row = o.sums + i * SUMS_PITCH;
-            STORE(row + o.width - VECTOR_LANES, LOAD(row + o.width / VECTOR_LANES * VECTOR_LANES));
+            STORE(row + o.width - VECTOR_LANES, LOAD(row + o.width / VECTOR_LANES * VECTOR_LANES))
         }
         return 1;
     }

@@ -3,6 +3,7 @@
 /* One more cache line, so that the rows of a narrow tile spread over all sets of the cache. */
 #define SUMS_PITCH (MAX_COLUMNS + 64 / SUM_BYTES)
 #define STRIPS 8
+#define TURNED_FROM GLOBAL
 
 typedef struct {
     /* The strip that is ready: its first row in the tile, its number of rows, and their sums. */

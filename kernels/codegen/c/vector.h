@@ -5,21 +5,18 @@
 #define UNROLL_K _Pragma("GCC unroll 4")
 #endif
 
+#define LOAD(from) (*(const vector *)(from))
+#define STORE(to, value) { const vector stored = (value); *(vector *)(to) = stored; }
+
 #ifdef __OPENCL_VERSION__
 #define VECTOR_BYTES 32
 #define REGISTERS 16
 #if SUM_BYTES == 8
 typedef JOIN(SUM, x4) vector;
-#define LOAD(from) vload4(0, from)
-#define STORE(to, value) vstore4(value, 0, to)
-#else
-#if SUM_IS_FLOAT
+#elif SUM_IS_FLOAT
 typedef float8 vector;
 #else
 typedef uint8 vector;
-#endif
-#define LOAD(from) vload8(0, from)
-#define STORE(to, value) vstore8(value, 0, to)
 #endif
 #define SPLAT(value) ((vector)(value))
 #define VECTOR_FMA FMA
@@ -32,8 +29,6 @@ typedef uint8 vector;
 /* Keeps it from giving each address a counter of its own. */
 #define OPAQUE_WORD(x) __asm__("" : "+r"(x));
 typedef SUM vector __attribute__((vector_size(VECTOR_BYTES), aligned(SUM_BYTES)));
-#define LOAD(from) (*(const vector *)(from))
-#define STORE(to, value) ({ const vector stored = (value); *(vector *)(to) = stored; })
 /* Subtracting zero keeps every value, -0 included. */
 #define SPLAT(value) ((value) - (vector){0})
 
