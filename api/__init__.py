@@ -1,4 +1,4 @@
-"""Fused optimizers from one kernel definition, with the same bits on CPU, CUDA and OpenCL."""
+"""Differentiates, compiles and trains NumPy models on CPU, CUDA and OpenCL, with the same bits on each."""
 
 from . import devices, formats, nn, optim, train
 from . import numpy as numpy

@@ -1,7 +1,7 @@
 """Check devices against independent references.
 
 The table gives each feature's worst error in units in the last place (ulp), and whether its bits are those of every
-exact device. Below it are the checksums of the weights after two short training runs. The exit status is 1 if a case
+exact device. Below it are the checksums of the weights after three short training runs. The exit status is 1 if a case
 fails.
 """
 

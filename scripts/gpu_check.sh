@@ -1,19 +1,20 @@
 #!/usr/bin/env bash
 # Checks this checkout on a machine with an NVIDIA GPU. It needs no network.
 #
-#   scripts/gpu_check.sh OUTPUT_FOLDER [tests] [mpi] [checksums] [conformance] [sanitizer] [benchmarks] [opencl]
+#   scripts/gpu_check.sh OUTPUT_FOLDER [tests] [mpi] [checksums] [conformance] [sanitizer] [benchmarks] [models] [opencl]
 #
 # With no stage named, all run. Each writes OUTPUT_FOLDER/STAGE.log, and summary.txt lists the outcomes.
 # The checkout is installed into a temporary folder, so the Python environment stays as it is.
 #
 #   PYTHON         an interpreter with setuptools, NumPy, ml_dtypes, CuPy, pytest, pytest-xdist and hypothesis;
 #                  the tests compare with CuPy's own operations, so they need cuBLAS and the toolkit's headers,
-#                  the mpi stage also needs mpi4py and an mpiexec, and the opencl stage PyOpenCL
+#                  the mpi stage also needs mpi4py and an mpiexec, the opencl stage PyOpenCL, and the models stage
+#                  PyTorch and JAX built for CUDA
 #   STAGE_SECONDS  the time limit of each stage (600)
 #   WORKERS        the number of test processes (the cores, up to 8)
 set -uo pipefail
 
-all_stages=(tests mpi checksums conformance sanitizer benchmarks opencl)
+all_stages=(tests mpi checksums conformance sanitizer benchmarks models opencl)
 usage() {
     echo "usage: $0 OUTPUT_FOLDER [STAGE...], where a stage is one of: ${all_stages[*]}" >&2
     exit 2
@@ -118,7 +119,16 @@ stage_sanitizer() {
 }
 
 stage_benchmarks() {
-    step benchmarks "$python" -m benchmarks --device cuda
+    step benchmarks "$python" -m benchmarks --device cuda adam precision pytorch rows matrix functions loops \
+        reproducible checkpoint scale mpi
+}
+
+# Users' models, beside JAX and torch.compile with CUDA graphs, which takes most of the time.
+stage_models() {
+    local suite
+    for suite in steps inference training first; do
+        step "models $suite" "$python" -m benchmarks --device cuda --rounds 5 "$suite"
+    done
 }
 
 stage_opencl() {

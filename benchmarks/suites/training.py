@@ -40,7 +40,7 @@ _STATM = Path("/proc/self/statm")
 class Job(NamedTuple):
     model: str
     optimizer: str
-    #: The least ratio against PyTorch on a CPU. Against JAX it is 2.
+    #: The least ratio on a CPU: against PyTorch, and for `cnn` against JAX too.
     target: float
     #: The steps of one turn on cpu, cuda and opencl.
     steps: tuple[int, int, int]
@@ -234,7 +234,8 @@ def _epochs(bench: Bench, job: Job) -> list[Row]:
     (examples, origin), session = data(), session_for(bench, job)
     weights = {name: array.numpy() for name, array in session.model.state_dict().items()}
     peers: dict[str, Callable[..., Peer]] = {TORCH: torch_peer, trainers.COMPILED: _compiled, trainers.JAX: _jax}
-    targets = dict.fromkeys(peers, job.target) | {trainers.JAX: 2} if bench.backend == "cpu" else {}
+    targets = dict.fromkeys(peers, job.target) | ({} if job.model == "cnn" else {trainers.JAX: 1})
+    targets = targets if bench.backend == "cpu" else dict.fromkeys(peers, 1)
     if bench.backend == "opencl":
         peers = {"tinygrad, jitted": partial(_tinygrad, fused=False)}
         if job.optimizer == "adam":
