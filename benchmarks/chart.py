@@ -5,43 +5,32 @@ from __future__ import annotations
 import math
 import re
 from pathlib import Path
-from typing import NamedTuple
 from xml.sax.saxutils import escape
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-_SERIES = {"Two CPU cores": "#1f6fb2", "NVIDIA H100": "#d9822b"}
+_SERIES = {"JAX, jitted": "#1f6fb2", "PyTorch, the faster of eager and compiled": "#d9822b"}
 _TICKS = (0.5, 1, 2, 5, 10, 20, 50)
-_LEFT, _RIGHT, _TOP, _ROW, _BAR = 290, 730, 64, 36, 13
+_LEFT, _RIGHT, _TOP, _ROW, _BAR = 250, 730, 64, 36, 13
 
-
-class Cell(NamedTuple):
-    section: str
-    #: How the row's first cell starts.
-    row: str
-    #: Among the rows that start so, and among the ratios in that row, counted from 0.
-    table: int = 0
-    ratio: int = 0
-
-
-#: A label, and where its figure stands for each series.
+#: A label, the section of the page, and how the first cell of the row starts.
 _BARS = {
-    "Adam step, 1,000 tensors": (Cell("Adam", "1,000 tensors"), Cell("Adam", "1,000 tensors", 1)),
-    "Adam step, 6 tensors": (Cell("Adam", "6 tensors"), Cell("Adam", "6 tensors", 2)),
-    "Adam step, GPT-2's 124M values": (Cell("Adam", "GPT-2"), Cell("Adam", "124M")),
-    "The same, all in bfloat16": (Cell("Low precision", "All bfloat16"), Cell("Low precision", "All bfloat16", 0, 2)),
-    "The same, with 8-bit state": (Cell("Low precision", "8-bit"), Cell("Low precision", "8-bit", 0, 2)),
-    "Drop-in AdamW, 1,000 tensors": (Cell("The PyTorch", "`step`, 1,000"), Cell("The PyTorch", "`step`, 1,000", 0, 2)),
-    "An epoch of a small mlp": (Cell("Training", "`mlp`, Adam"), Cell("Training", "`mlp`, Adam", 0, -1)),
-    "An epoch of a small cnn": (Cell("Training", "`cnn`, Adam"), Cell("Training", "`cnn`, Adam", 0, -1)),
+    "Logistic regression, a step": ("Whole steps", "Logistic"),
+    "MLP, a step": ("Whole steps", "MLP"),
+    "SIREN, a step": ("Whole steps", "SIREN"),
+    "Transformer, a step": ("Whole steps", "Transformer"),
+    "Matrix factors, a step": ("Whole steps", "Matrix factors"),
+    "A small CNN, an epoch": ("Convolutional", "`cnn`"),
+    "ResNet-18, inference on 8 images": ("Convolutional", "ResNet-18, 8"),
+    "An ODE's gradient, 1,000 steps": ("Loops", "Lotka"),
 }
 
 
-def figure(page: str, cell: Cell) -> str:
-    """A ratio as the page prints it, without its x."""
-    section = page.split(f"\n## {cell.section}")[1].split("\n## ")[0]
-    row = [line for line in section.splitlines() if line.startswith(f"| {cell.row}")][cell.table]
-    ratios = [re.match(r" \**([\d.]+)x", text) for text in row.split("|")[2:]]
-    return [found[1] for found in ratios if found][cell.ratio]
+def figures(page: str, section: str, row: str) -> list[str]:
+    """A row's ratios as the page prints them, without their x: JAX's, and the least of PyTorch's if it has any."""
+    lines = page.split(f"\n## {section}")[1].split("\n## ")[0].splitlines()
+    cells = next(line for line in lines if line.startswith(f"| {row}")).split("|")[2:]
+    jax, *torch = (found[1] for cell in cells if (found := re.match(r" \**([\d.]+)x", cell)))
+    return [jax, *sorted(torch, key=float)[:1]]
 
 
 def _x(ratio: float) -> float:
@@ -60,7 +49,7 @@ def draw(page: str) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="760" height="{bottom + 30}" font-family="sans-serif" '
         f'font-size="13" fill="#222">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        _text(16, 24, "How many times as fast as PyTorch with its fused optimizers", more=' font-weight="bold"'),
+        _text(16, 24, "How many times as fast as its peers, on two cores of an AMD Zen 3", more=' font-weight="bold"'),
     ]
     for number, (name, colour) in enumerate(_SERIES.items()):
         parts += [f'<rect x="{_LEFT + 140 * number}" y="36" width="12" height="12" fill="{colour}"/>']
@@ -68,10 +57,10 @@ def draw(page: str) -> str:
     for tick in _TICKS:
         parts += [f'<path d="M{_x(tick):g} {_TOP - 6}V{bottom}" stroke="{"#222" if tick == 1 else "#ddd"}"/>']
         parts += [_text(_x(tick), bottom + 18, f"{tick:g}x", "middle")]
-    for number, (label, cells) in enumerate(_BARS.items()):
+    for number, (label, place_on_page) in enumerate(_BARS.items()):
         parts += [_text(16, _TOP + _ROW * number + _BAR + 5, label)]
-        for place, (cell, colour) in enumerate(zip(cells, _SERIES.values())):
-            ratio, y = figure(page, cell), _TOP + _ROW * number + (_BAR + 1) * place
+        for place, (ratio, colour) in enumerate(zip(figures(page, *place_on_page), _SERIES.values())):
+            y = _TOP + _ROW * number + (_BAR + 1) * place
             start, end = sorted((_x(1), _x(float(ratio))))
             parts += [f'<rect x="{start:g}" y="{y}" width="{end - start:.1f}" height="{_BAR}" fill="{colour}"/>']
             parts += [_text(end + 5, y + _BAR - 2, f"{ratio}x", more=' font-size="12"')]

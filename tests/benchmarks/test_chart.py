@@ -9,7 +9,6 @@ def test_the_chart_shows_the_figures_of_the_page():
     assert drawn == (chart.DOCS / "speed.svg").read_text(encoding="utf-8"), "run: python -m benchmarks.chart"
 
 
-def test_a_figure_is_found_by_its_section_its_row_and_its_place():
-    page = "\n## One\n| a | 9x |\n## Two\n| a, 3x | 5 ms | **0.5x** | 1x |\n\n| a | 7x, at best | 2.5x |\n## Three\n"
-    cells = [chart.Cell("Two", "a", table, ratio) for table in (0, 1) for ratio in (0, -1)]
-    assert [chart.figure(page, cell) for cell in cells] == ["0.5", "1", "7", "2.5"]
+def test_a_rows_figures_are_jaxs_and_the_least_of_the_others():
+    page = "\n## One\n| a | 9x |\n## Two\n| a, 3x | 5 ms | 7x | 10x | **0.5x** | 1 s, 0.1x |\n## Three\n"
+    assert [chart.figures(page, section, "a") for section in ("One", "Two")] == [["9"], ["7", "0.5"]]
