@@ -58,4 +58,4 @@ def test_a_failing_device_does_not_stop_the_others(monkeypatch, capsys, kind):
     monkeypatch.setattr(runs.Run, "train", fail_or_train)
     assert cli.main(["demo"]) == 1
     out, err = capsys.readouterr()
-    assert len(ROW.findall(out)) == 3 and "the driver gave up" in err
+    assert [row[0] for row in ROW.findall(out)].count("cpu") == 3 and "the driver gave up" in err

@@ -6,7 +6,7 @@ import itertools
 import sys
 import warnings
 from collections import ChainMap, OrderedDict, UserDict
-from types import MappingProxyType
+from types import MappingProxyType, ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ import pytest
 import tercet
 import tercet.numpy as tnp
 from tercet import Matrix, jit, nn, optim, scan
+from tercet.kernels.skeletons import basic
 from tests.arrays import normal
 from tests.backends import on
 
@@ -127,11 +128,44 @@ def objects_in_an_array():
     return lambda x: x * options[0].rate_a, lambda: vars(options[0]).update({"rate_a": 2.0})
 
 
+def member(kind):
+    item = type("Item", (), {"factor": 1})()
+    holder = kind([item])
+    return lambda x: x * sum(each.factor for each in holder), lambda: vars(item).update(factor=2)
+
+
+def modules_new_attribute():
+    settings = ModuleType("settings")
+    return lambda x: x * getattr(settings, "factor", 1), lambda: vars(settings).update(factor=2)
+
+
+def vectorized():
+    settings = [1]
+    function = np.vectorize(lambda n: n * settings[0])
+    return lambda x: x * function([1, 1, 1]), lambda: settings.__setitem__(0, 2)
+
+
+def masked():
+    values = np.ma.masked_invalid([1.0, np.nan])
+    return lambda x: x * values.sum(), lambda: values.__setitem__(0, 2)
+
+
+def partial_method():
+    class Scale:
+        factor = 1
+        once = functools.partialmethod(lambda self, n, x: x * n * self.factor, 1)
+
+    scale = Scale()
+    return lambda x: scale.once(x), lambda: vars(scale).update(factor=2)
+
+
 @pytest.mark.parametrize(
     "make",
     [
         *(computed_name, all_fields, operator, constructor, tuples_method, dicts_attribute, same_length_set, order),
         *(functions_attribute, default, subclasses_attribute, dispatch, objects_in_an_array),
+        *(modules_new_attribute, vectorized, masked, partial_method),
+        *(functools.partial(member, kind) for kind in (set, dict.fromkeys)),
         *(functools.partial(shown, kind) for kind in (UserDict, ChainMap, MappingProxyType, dict.values)),
     ],
 )
@@ -218,6 +252,42 @@ def test_a_branch_on_a_numpy_array_that_the_function_changes_is_not_built_in(rea
 
     with pytest.warns(RuntimeWarning, match=r"reads state\[0\], which it also changes"):
         assert run(jit) == run(plain)
+
+
+def test_a_copy_of_a_numpy_weight_is_not_built_in_while_that_has_yet_to_move():
+    def run(wrap):
+        optimizer, found = optim.SGD([w := np.ones(3)], lr=0.0), []
+        step = wrap(lambda g: (Matrix(w), optimizer.step([g]))[0])
+        for number in range(8):
+            optimizer.lr = 0.0 if number < 4 else 0.1
+            found.append(step(np.ones(3)).tolist())
+        return found
+
+    with pytest.warns(RuntimeWarning, match="runs plainly"):
+        assert run(jit) == run(plain)
+
+
+def test_a_layers_own_bookkeeping_traces_nothing_again():
+    class Net(nn.Layer):
+        def __init__(self):
+            self.linear, self.seen, self.history = nn.Linear(3, 1, dtype="float64", device="numpy"), 0, []
+
+        def forward(self, x):
+            return self.linear(x)
+
+    function = jit(net := Net())
+    for _ in range(6):
+        net.seen += 3
+        net.history.append(function(X[None]).item())
+    assert len(function.report().traces) == 2
+
+
+def test_a_definition_that_another_thread_has_made_again_is_the_same_work(monkeypatch):
+    function = jit(lambda x: x.copy() * 2)
+    for _ in range(3):
+        monkeypatch.setattr(basic, "copy", functools.cache(basic.copy.__wrapped__))
+        assert function(X).tolist() == [2, 4, 6]
+    assert len(function.report().traces) == 2
 
 
 def test_a_refused_call_leaves_numpys_arrays_and_generators_as_they_were():

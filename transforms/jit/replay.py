@@ -105,15 +105,22 @@ class Replay:
         self._written = [memory.view for memory in changed if memory.role is Role.FIXED and memory.view]
         outcome.outputs = {}
 
-        # What NumPy has worked out from an array is built in. One that the program itself changes cannot be watched.
+        # What NumPy has worked out from an array is built in, so the replay holds only while that array is the same.
+        contents = [(id(array), Contents(name, array, recorder.constant_bytes)) for name, array in watch.arrays]
+        self._contents = [each for key, each in contents if key not in recorder.written_numpy]
         self.written_numpy = list(recorder.written_numpy.values())
-        own = [(name, array) for name, array in watch.arrays if id(array) not in recorder.written_numpy]
-        self._contents = [Contents(name, array, recorder.constant_bytes) for name, array in own]
-        self._trace = recorded.graph, recorded.values, self._moving, self._outputs, outcome.form
-        self._places = recorded.places()
+        self._written_contents = [each for key, each in contents if key in recorder.written_numpy]
+        self._graph, self._places = recorded.graph, recorded.places()
+        self._trace = recorded.values, self._moving, self._outputs, outcome.form
 
     def agrees_with(self, other: Replay) -> bool:
-        return self._trace == other._trace and self._places.agree_with(other._places)
+        is_alike = self._trace == other._trace and self._graph.is_like(other._graph)
+        return is_alike and self._places.agree_with(other._places)
+
+    def confirm(self) -> None:
+        """Another trace agrees. For an array that the program writes to, that shows nothing unless it has changed."""
+        self._contents += [contents for contents in self._written_contents if contents.is_current()]
+        self.is_confirmed, self._written_contents = True, []
 
     def objection(self, inputs: Sequence[View]) -> str | None:
         """Why it does not hold for a call with the same key."""

@@ -186,7 +186,9 @@ class Tracer:
                 self._confirm_by_kin(scope, call, key, replay)
                 scope.add(key, replay)
             elif replay.agrees_with(earlier):
-                replay, earlier.is_confirmed = earlier, not self._checks
+                replay = earlier
+                if not self._checks:
+                    replay.confirm()
             else:
                 obstacle = _HIDDEN
             result = call.plainly() if replay is None else self._run(replay, call.arguments, call.inputs)
@@ -227,7 +229,8 @@ class Tracer:
         if not any(other.is_confirmed for other in kin):
             self._compare(scope, call, replay)
         for each in (*kin, replay):
-            each.is_confirmed = not each.written_numpy
+            if not each.written_numpy:
+                each.confirm()
 
     def _note_reason(self, scope: Scope, call: Call, earlier: Replay | None, objection: str | None) -> None:
         before, self._described = self._described, descriptions(call.named_leaves())

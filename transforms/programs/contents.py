@@ -13,6 +13,8 @@ WHOLE_BYTES, _TIMES_THE_CONSTANTS, _SAMPLE = 1 << 20, 16, 1021
 
 class Contents:
     def __init__(self, name: str, array: Array, constant_bytes: int) -> None:
+        # A subclass, such as a masked array, would take part in the reshaping below.
+        array = np.asarray(array)
         self.name, self._array, self._shape = name, array, array.shape
         is_whole = array.nbytes <= max(WHOLE_BYTES, _TIMES_THE_CONSTANTS * constant_bytes)
         self._step = 1 if is_whole else array.size // _SAMPLE | 1

@@ -90,5 +90,15 @@ class Graph(NamedTuple):
         """Whether an operand that is written has every byte of its block."""
         return operand.layout.nbytes == self.blocks[operand.block].nbytes
 
+    def is_like(self, other: Graph) -> bool:
+        """Two threads that first need a definition at the same moment each make their own, with the same source."""
+
+        def spelt(node: Node) -> Any:
+            return node.work.kernel().source("c", "cpu") if isinstance(node.work, Definition) else node.work, *node[1:]
+
+        return (self.blocks, len(self.nodes)) == (other.blocks, len(other.nodes)) and all(
+            mine == theirs or spelt(mine) == spelt(theirs) for mine, theirs in zip(self.nodes, other.nodes)
+        )
+
     def is_temporary(self, block: int) -> bool:
         return self.blocks[block].role is Role.TEMPORARY

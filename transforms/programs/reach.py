@@ -11,7 +11,7 @@ from argparse import Namespace
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Collection, Hashable, Iterable, Iterator, MappingView
 from contextlib import suppress
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache, partial, partialmethod, singledispatchmethod
 from importlib.util import resolve_name
 from types import (
     BuiltinMethodType,
@@ -97,7 +97,7 @@ def _names_in_class(kind: type) -> frozenset[str]:
     """For one of Tercet's own, whose methods are not looked into one by one."""
     members = (getattr(member, "fget", getattr(member, "__wrapped__", member)) for member in vars(kind).values())
     used = (name for x in members if isinstance(x, FunctionType) for name in _names_in(x.__code__))
-    return frozenset({*used, *vars(kind)})
+    return frozenset({*used, *vars(kind)} - _RARELY_CALLED)
 
 
 def _holds_arrays(value: object, depth: int = 0) -> bool:
@@ -187,6 +187,7 @@ class Reach:
         elif isinstance(item, ModuleType):
             if self._is_users(item.__name__):
                 self._unnamed += [Slot(vars(item), key, True, f"{name}.{key}") for key in vars(item) if key[:2] != "__"]
+                self.namespaces += [(name, vars(item), ("__warningregistry__",))] * (item.__name__ != "__main__")
         elif isinstance(item, type):
             self._visit_class(item)
             self._pending += [(name, getattr(item, key, None)) for key in _CONSTRUCTORS]
@@ -203,6 +204,7 @@ class Reach:
             self._add_items(name, item)
         else:
             self.containers.append((name, item))
+            self._add_items(f"the keys of {name}", item if isinstance(item, dict | set) else ())
             if len(item) <= MOST_ITEMS and not isinstance(item, set):
                 for key in list(item) if isinstance(item, dict) else range(len(item)):
                     self._add(Slot(item, key, True, f"{name}[{key!r}]"))
@@ -217,7 +219,7 @@ class Reach:
             slot = Slot(cell, "cell_contents", False, variable)
             if is_users:
                 self._add(slot)
-            elif callable(value := slot.get()):
+            elif callable(value := slot.get()) and not isinstance(value, type):
                 self._pending.append((variable, value))
         if not is_users:
             # This is where `functools.singledispatch` keeps its functions.
@@ -253,7 +255,8 @@ class Reach:
             self.namespaces.append((base.__name__, vars(base), ("__slotnames__", "__annotations__")))
             for key, member in vars(base).items():
                 slot = Slot(base, key, False, f"{base.__name__}.{key}")
-                if isinstance(member, classmethod):
+                # A class method and its kin are new objects each time that they are looked up.
+                if isinstance(member, classmethod | partialmethod | singledispatchmethod):
                     self._pending.append((key, member))
                 elif not key.startswith("__"):
                     self._unnamed.append(slot)
@@ -271,7 +274,10 @@ class Reach:
         if isinstance(item, UserDict | UserList | ChainMap):
             self._names |= {"data", "maps"}
         elif not (isinstance(item, Watched | SimpleNamespace | Namespace) or self._is_users(kind.__module__)):
-            self._unnamed_in_libraries += [slot for slot in slots if str(slot.key)[:1] != "_"]
+            for slot in (slot for slot in slots if str(slot.key)[:1] != "_"):
+                # Its methods are not looked into, but they will use the arrays and the functions that it holds.
+                is_used = _package(kind.__module__) != "tercet" and isinstance(slot.get(), np.ndarray | FunctionType)
+                (self._add if is_used else self._unnamed_in_libraries.append)(slot)
             return
         self._visit_class(kind)
         members = (key for base in kind.__mro__ for key, x in vars(base).items() if type(x) is MemberDescriptorType)

@@ -102,7 +102,8 @@ class Body:
             parent.actions += recorder.actions
 
     def agrees_with(self, other: Body) -> bool:
-        return (self.step, self.values) == (other.step, other.values) and self._places.agree_with(other._places)
+        is_alike = (self.step[1:], self.values) == (other.step[1:], other.values)
+        return is_alike and self.step.graph.is_like(other.step.graph) and self._places.agree_with(other._places)
 
     @staticmethod
     def _results(function: Function, recorder: Recorder, carries: list[View], rows: list[View]) -> list[View]:
