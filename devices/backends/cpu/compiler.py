@@ -71,7 +71,9 @@ class Compiler(NamedTuple):
         flags = [] if vector_bits is None else [f"-DVECTOR_BYTES={vector_bits // 8}"]
         # Compilers would stop at 256 bits, for the sake of programs that only now and then use vectors.
         flags += [f"-mprefer-vector-width={vector_bits or 512}"] * _is_x86()
-        return self._replace(command=(*self.command, *flags), last_flags=_KERNEL_FLAGS + _GCC_FLAGS * is_gcc)
+        # Flags of the user's own, such as a sanitizer's, may need libraries that the compiler adds by itself.
+        linking = _KERNEL_FLAGS if all(word.startswith("-m") for word in self.command[1:]) else _SYSTEM_FLAGS
+        return self._replace(command=(*self.command, *flags), last_flags=linking + _GCC_FLAGS * is_gcc)
 
     def _entry(self, source: str) -> CacheEntry:
         return CacheEntry(
