@@ -99,7 +99,7 @@ def _staged(schedule: Schedule, devices: Sequence[Device]) -> Iterator[tuple[int
             device, raw = devices[at], RAW[math.gcd(nbytes, sizes[block])]
             layouts, is_host = (
                 (Layout.dense(raw, (nbytes // raw.itemsize,)),) * 2,
-                type(device).write is HostDevice.write,
+                device.info.memory == "host" and type(device).write is HostDevice.write,
             )
             yield block, device, None if is_host else prepare(basic.copy(raw, raw), device, layouts)
 
