@@ -136,7 +136,8 @@ def argsort(view: View, descending: bool = False) -> View:
     )
     spread = [sliced(rows, (slice(None), None)), sliced(rows, (..., None)), sliced(positions, (..., None))]
     (ranks,) = reductions.reduce(_ranking(), [broadcast_to(x, (*rows.layout.shape, length), "") for x in spread], (2,))
-    (offsets,) = ADD((ranks, sliced(counting(keys.device, rows.layout.shape[0], length), (..., None))))
+    # With the strided operand second, NVRTC 12 spills a register of this kernel for sm_70.
+    (offsets,) = ADD((sliced(counting(keys.device, rows.layout.shape[0], length), (..., None)), ranks))
     order = allocate(keys.device, keys.layout)
     loops.scatter(order, loops.Places(offsets), dense_copy(broadcast_to(positions, shape, "")), are_distinct=True)
     return order

@@ -59,7 +59,7 @@ class CpuDevice(HostDevice, BuildsAhead):
     def __init__(self) -> None:
         threads, vector_bits = default_threads(), _chosen_vector_bits()
         compiler, self.runtime = first_working(c_source("threads.h", "pool.c", "guard.c"))
-        self._compiler = compiler.for_kernels(vector_bits, bool(self.runtime.tercet_is_gcc()))
+        self._compiler = compiler.for_kernels(vector_bits, self.runtime.tercet_gcc_version())
         self._libraries: dict[bytes, ctypes.CDLL] = {}
         self.runtime.tercet_prepare()
         self._run_all = self.runtime.tercet_run_all

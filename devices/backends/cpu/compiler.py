@@ -67,13 +67,15 @@ class Compiler(NamedTuple):
     stamp: str
     last_flags: tuple[str, ...] = _SYSTEM_FLAGS
 
-    def for_kernels(self, vector_bits: int | None, is_gcc: bool) -> Compiler:
+    def for_kernels(self, vector_bits: int | None, gcc: int) -> Compiler:
+        """`gcc` is its major version, or 0 for another compiler."""
         flags = [] if vector_bits is None else [f"-DVECTOR_BYTES={vector_bits // 8}"]
         # Compilers would stop at 256 bits, for the sake of programs that only now and then use vectors.
-        flags += [f"-mprefer-vector-width={vector_bits or 512}"] * _is_x86()
+        # GCC has had the option since version 8.
+        flags += [f"-mprefer-vector-width={vector_bits or 512}"] * (_is_x86() and not 0 < gcc < 8)
         # Flags of the user's own, such as a sanitizer's, may need libraries that the compiler adds by itself.
         linking = _KERNEL_FLAGS if all(word.startswith("-m") for word in self.command[1:]) else _SYSTEM_FLAGS
-        return self._replace(command=(*self.command, *flags), last_flags=linking + _GCC_FLAGS * is_gcc)
+        return self._replace(command=(*self.command, *flags), last_flags=linking + _GCC_FLAGS * bool(gcc))
 
     def _entry(self, source: str) -> CacheEntry:
         return CacheEntry(

@@ -159,9 +159,10 @@ EXPORT void tercet_relocate(const int64_t *table, int64_t group) {
         *(int64_t *)(intptr_t)each[0] = *(const int64_t *)(intptr_t)each[1] + each[2];
 }
 
-EXPORT int tercet_is_gcc(void) {
+/* Its major version, or 0 for another compiler. */
+EXPORT int tercet_gcc_version(void) {
 #if defined(__GNUC__) && !defined(__clang__)
-    return 1;
+    return __GNUC__;
 #else
     return 0;
 #endif
