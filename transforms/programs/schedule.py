@@ -15,6 +15,7 @@ from ...kernels.skeletons.base import Definition
 from .fusion import fused
 from .graph import Graph, Role
 from .recompute import recomputed
+from .reorder import reordered
 from .simplify import simplified
 
 #: Copying so many bytes takes about as long as binding one launch to other memory.
@@ -29,10 +30,11 @@ class Limits(NamedTuple):
     max_buffer: int
     #: Whether a launch can be pointed at other memory for next to nothing.
     relocates: bool
+    is_exact: bool
 
     @classmethod
     def of(cls, *devices: Device) -> tuple[Limits, ...]:
-        return tuple(cls(device.info.max_buffer, type(device) is CpuDevice) for device in devices)
+        return tuple(cls(device.info.max_buffer, type(device) is CpuDevice, device.info.exact) for device in devices)
 
 
 class Schedule(NamedTuple):
@@ -126,7 +128,9 @@ _lock = threading.Lock()
 def schedule_of(graph: Graph, limits: tuple[Limits, ...]) -> Schedule:
     with _lock:
         schedule = _schedules.pop(key := (graph, limits), None)
-    schedule = schedule or _placed(fused(recomputed(simplified(graph))), limits, True)
+    if schedule is None:
+        exact = [at for at, device in enumerate(limits) if device.is_exact]
+        schedule = _placed(fused(recomputed(reordered(simplified(graph), exact))), limits, True)
     with _lock:
         while len(_schedules) >= _CACHED_SCHEDULES or sum(len(x.nodes) for x, _ in _schedules) > _CACHED_NODES:
             del _schedules[next(iter(_schedules))]
