@@ -29,9 +29,10 @@ def compile_all(kernels: Iterable[tuple[Device, Kernel]], cores: int) -> None:
 
     def work() -> None:
         # A kernel that fails is compiled again when it is bound, which raises in the caller's thread.
-        with suppress(IndexError, DeviceError):
+        with suppress(IndexError):
             while True:
-                jobs.popleft()()
+                with suppress(DeviceError):
+                    jobs.popleft()()
 
     # An executor would refuse its work once the main thread has ended, though a session may train on.
     helpers = [threading.Thread(target=work, name="tercet-compiler") for _ in range(1, min(cores, len(jobs)))]

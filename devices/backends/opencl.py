@@ -269,9 +269,9 @@ class OpenCLDevice(Device, BuildsAhead):
 
     @_uses_driver
     def _build_together(self, sources: Sequence[str]) -> None:
-        text, entries = joined(sources)
-        built = self._build(text)
-        self._joined = {source: (built, entry) for source, entry in zip(sources, entries)}
+        named = {f"_{number}": source for number, source in enumerate(sources)}
+        built = self._build(joined(named))
+        self._joined = {source: (built, ENTRY + suffix) for suffix, source in named.items()}
 
     @_uses_driver
     def compile(self, kernel: Kernel) -> _Program:

@@ -1,25 +1,31 @@
-"""Joins the sources of several OpenCL kernels into one program, in which none sees another's names."""
+"""Joins the sources of several kernels into one program, in which none sees another's names."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from ..kernel import ENTRY
 
 _MACRO = re.compile(r"^ *#define (\w+)", re.MULTILINE)
 _FUNCTION = r"(?<!#define )(?:INLINE|OUTLINE) [\w *]*?(\w+)\(|^ROUTINE\(\w+, (\w+)"
 _STRUCT = r"^(?:typedef struct .*)?\} (\w+);"
-#: All that a source defines outside its functions, and may define differently from another. Macros make the last two.
-_GLOBAL = re.compile(rf"{_FUNCTION}|{_STRUCT}|\b(multiply_6_by_2|vector)\b", re.MULTILINE)
+_POINTER = r"\(\*(tercet_\w+)\)"
+_BY_MACROS = r"\b(multiply_6_by_2|vector|flagxW)\b|VECTOR\((\w+), (xW)"
+#: All that a source defines outside its functions, and may define differently from another.
+_GLOBAL = re.compile(rf"{_FUNCTION}|{_STRUCT}|{_POINTER}|{_BY_MACROS}", re.MULTILINE)
+_BITCAST = re.compile(r"^BITCAST\((\w+),", re.MULTILINE)
+#: A source only defines these where the compiler has not.
+_COMPILERS_OWN = {"__has_builtin", "VECTOR_BYTES"}
 
 
-def joined(sources: Sequence[str]) -> tuple[str, list[str]]:
-    """The program, and the entry point of each kernel."""
+def joined(sources: Mapping[str, str]) -> str:
+    """Each source comes under a suffix, which its names are given, that of its entry point among them."""
     parts = []
-    for number, source in enumerate(sources):
+    for suffix, source in sources.items():
         macros = set(_MACRO.findall(source))
-        names = sorted({ENTRY, *("".join(groups) for groups in _GLOBAL.findall(source))} - macros)
-        parts += [*(f"#define {name} {name}_{number}" for name in names), source]
-        parts += [f"#undef {name}" for name in (*names, *sorted(macros - {"__has_builtin"}))]
-    return "\n".join(parts), [f"{ENTRY}_{number}" for number in range(len(sources))]
+        found = [*map("".join, _GLOBAL.findall(source)), *(f"as_{kind}" for kind in _BITCAST.findall(source))]
+        names = sorted({ENTRY, *found} - macros)
+        parts += [*(f"#define {name} {name}{suffix}" for name in names), source]
+        parts += [f"#undef {name}" for name in (*names, *sorted(macros - _COMPILERS_OWN))]
+    return "\n".join(parts)

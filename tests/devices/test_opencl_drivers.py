@@ -158,5 +158,6 @@ def test_kernels_of_every_kind_can_be_built_as_one_program(schedule):
     sources, names = [], ("product", "product-float64", "convolution-and-pooling", "dropout", "scatters", "jit", "scan")
     for name in names:
         WORKLOADS[name].run(Noting())
-    text, entries = joined(list(dict.fromkeys(sources)))
-    assert sorted(open_backend("pocl")._build(text).kernel_names.split(";")) == sorted(entries)
+    named = {f"_{number}": source for number, source in enumerate(dict.fromkeys(sources))}
+    built = open_backend("pocl")._build(joined(named))
+    assert sorted(built.kernel_names.split(";")) == sorted(f"tercet_kernel{suffix}" for suffix in named)

@@ -14,6 +14,8 @@ from tercet import Matrix
 from tercet.conformance.chains import chained_product
 from tercet.conformance.runs import RUNS
 from tercet.devices.backends.cpu import CpuDevice
+from tercet.devices.backends.cpu.compiler import Compiler
+from tercet.devices.backends.cpu.routines import SYMBOL
 from tercet.kernels.skeletons import tiles
 from tests.arrays import assert_same_bits, normal
 from tests.backends import missing, open_backend
@@ -110,3 +112,31 @@ def test_avx512s_own_instructions_assemble_on_any_x86_machine(compiler):
         subprocess.run(
             [*command[:-3], "-xassembler", "-", "-c", "-o", "/dev/null"], input=assembly, text=True, check=True
         )
+
+
+@pytest.mark.parametrize(("compiler", "bits"), [("gcc", ""), ("gcc", "128"), ("clang", "512")])
+def test_kernels_that_are_built_in_one_file_give_the_same_bits_also_from_the_cache(
+    compiler, bits, monkeypatch, tmp_path
+):
+    if not shutil.which(compiler):
+        missing(compiler, "it is not on the PATH")
+    for name, value in {"CC": compiler, "TERCET_VECTOR_BITS": bits, "TERCET_CACHE_DIR": str(tmp_path)}.items():
+        monkeypatch.setenv(name, value)
+
+    def function(a, b):
+        half, wide = a.astype("bfloat16"), b.astype("float64")
+        return a @ b, wide.T @ wide, half * half, np.sqrt(abs(b)), a.T.sum(0), wide.max(0), a[::2, ::3] + 1, b * b
+
+    def results(device):
+        arrays = Matrix(normal(0, (40, 50)), device=device), Matrix(normal(1, (50, 70)), device=device)
+        return [x.numpy() for x in tercet.jit(function)(*arrays)]
+
+    expected, built, build = results(open_backend("cpu")), [], Compiler._build
+    cold, warm = CpuDevice(), CpuDevice()
+    monkeypatch.setattr("tercet.devices.backends.cpu.processor.usable_cores", lambda: 1)
+    monkeypatch.setattr(Compiler, "_build", lambda *arguments: built.append(arguments[1]) or build(*arguments))
+    for device in (cold, warm):
+        for found, wanted in zip(results(device), expected, strict=True):
+            assert_same_bits(found, wanted)
+        assert sum("tercet_kernel_" in source for source in built) == 2
+        assert all("tercet_kernel_" in source or SYMBOL in source for source in built)

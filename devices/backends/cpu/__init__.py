@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ....kernels.codegen.joining import joined
 from ....kernels.kernel import ENTRY, Kernel, Launch
 from ...protocol import Buffer, Command, DeviceError, DeviceInfo, addresses_and_handles, compile_error
 from ...runtime.host import HostDevice
@@ -22,6 +23,8 @@ from .compiler import c_source, first_working
 from .routines import SYMBOL, split
 
 MAX_THREADS = 256
+#: About so many kernels share a library at most, since the cache has a copy of it for each.
+_JOINED = 8
 _pack_command = struct.Struct("PPqq").pack
 # In CPython, where the data of a bytes object starts; asking ctypes costs as much as a small kernel.
 _BYTES_OFFSET = bytes.__basicsize__ - 1
@@ -42,6 +45,11 @@ def _chosen_vector_bits() -> int | None:
     return int(text) if text else None
 
 
+def _suffix(source: str) -> str:
+    """For its names in a library that it shares."""
+    return "_" + hashlib.sha256(source.encode()).hexdigest()[:32]
+
+
 def _address(library: ctypes.CDLL, name: str) -> int:
     """ctypes never unloads a library, so it stays good."""
     return ctypes.cast(library[name], ctypes.c_void_p).value or 0
@@ -60,7 +68,9 @@ class CpuDevice(HostDevice, BuildsAhead):
         threads, vector_bits = default_threads(), _chosen_vector_bits()
         compiler, self.runtime = first_working(c_source("threads.h", "pool.c", "guard.c"))
         self._compiler = compiler.for_kernels(vector_bits, self.runtime.tercet_gcc_version())
-        self._libraries: dict[bytes, ctypes.CDLL] = {}
+        self._libraries: dict[str, ctypes.CDLL] = {}
+        #: The sources of the kernels that `builds` was last given, until they are compiled.
+        self._printed: dict[Kernel, str] = {}
         self.runtime.tercet_prepare()
         self._run_all = self.runtime.tercet_run_all
         self._run_all.restype = None
@@ -84,25 +94,48 @@ class CpuDevice(HostDevice, BuildsAhead):
         return self.runtime.tercet_borrow
 
     def compile(self, kernel: Kernel) -> int:
-        source = kernel.source("c", "cpu")
+        source = self._printed.pop(kernel, None) or kernel.source("c", "cpu")
         own, routines = split(source)
         try:
             library = self._load(own)
+            suffix = "" if hasattr(library, ENTRY) else _suffix(own)
             for name, routine in routines.items():
-                ctypes.c_void_p.in_dll(library, name).value = _address(self._load(routine), SYMBOL)
+                ctypes.c_void_p.in_dll(library, name + suffix).value = _address(self._load(routine), SYMBOL)
         except DeviceError as error:
             raise compile_error("cpu", str(error), source) from None
-        return _address(library, ENTRY)
+        return _address(library, ENTRY + suffix)
 
     def builds(self, kernels: Sequence[Kernel]) -> list[Callable[[], object]]:
-        parts = [split(kernel.source("c", "cpu")) for kernel in kernels]
-        # The longest come first, so that no core is left with one of those at the end.
-        sources = {text for own, routines in parts for text in (own, *routines.values())}
-        return [partial(self._load, text) for text in sorted(sources, key=len, reverse=True)]
+        """Starting the compiler and the linker takes as long as a small kernel does, so several go into one file."""
+        self._printed = printed = {kernel: kernel.source("c", "cpu") for kernel in kernels}
+        parts = [split(source) for source in printed.values()]
+        shared = self._unbuilt({text for _, routines in parts for text in routines.values()})
+        own = self._unbuilt({text for text, _ in parts})
+        count = min(len(own), max(2 * processor.usable_cores(), len(own) // _JOINED))
+        return [
+            *(partial(self._load, text) for text in shared),
+            *(partial(self._build_together, own[at::count]) for at in range(count)),
+        ]
+
+    def _unbuilt(self, sources: set[str]) -> list[str]:
+        """The longest come first, so that no core is left with one of those at the end."""
+        missing = []
+        for source in sorted(sources, key=len, reverse=True):
+            if library := self._libraries.get(key := _suffix(source)) or self._compiler.cached(source):
+                self._libraries.setdefault(key, library)
+            else:
+                missing.append(source)
+        return missing
+
+    def _build_together(self, sources: Sequence[str]) -> None:
+        named = {_suffix(source): source for source in sources}
+        library = self._compiler.build(joined(named), sources)
+        for key in named:
+            self._libraries.setdefault(key, library)
 
     def _load(self, source: str) -> ctypes.CDLL:
         """Of a kernel without its routines, or of a routine."""
-        key = hashlib.sha256(source.encode()).digest()
+        key = _suffix(source)
         return self._libraries.get(key) or self._libraries.setdefault(key, self._compiler.load(source))
 
     def bind(self, program: int, launch: Launch, buffers: Sequence[Buffer], scalars: bytes) -> Command:

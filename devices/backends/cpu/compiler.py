@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,6 +52,10 @@ def c_source(*names: str) -> str:
     return "\n".join((Path(__file__).parent / "c" / name).read_text(encoding="utf-8") for name in names)
 
 
+def _prelude() -> str:
+    return c_source("fma.h", "windows.h") if _IS_WINDOWS else ""
+
+
 def _open(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     if _IS_WINDOWS:
@@ -79,23 +83,29 @@ class Compiler(NamedTuple):
 
     def _entry(self, source: str) -> CacheEntry:
         return CacheEntry(
-            _SUFFIX, source, *self.command, *_FLAGS, *self.last_flags, self.stamp, processor.identity()[1]
+            _SUFFIX, _prelude() + source, *self.command, *_FLAGS, *self.last_flags, self.stamp, processor.identity()[1]
         )
 
-    def load(self, source: str) -> ctypes.CDLL:
-        source = c_source("fma.h", "windows.h") + source if _IS_WINDOWS else source
-        entry = self._entry(source)
-        cached = entry.find()
-        if cached is not None:
+    def cached(self, source: str) -> ctypes.CDLL | None:
+        if (path := self._entry(source).find()) is not None:
             with suppress(OSError):
-                return _open(cached)
+                return _open(path)
+        return None
+
+    def load(self, source: str) -> ctypes.CDLL:
+        return self.cached(source) or self.build(source, [source])
+
+    def build(self, source: str, members: Sequence[str]) -> ctypes.CDLL:
+        """The library is cached for each of the sources that it was joined from."""
         try:
             # Windows cannot delete a library that is loaded.
             with tempfile.TemporaryDirectory(prefix="tercet-", ignore_cleanup_errors=True) as folder:
-                built = self._build(source, Path(folder))
+                built = self._build(_prelude() + source, Path(folder))
+                binary = built.read_bytes()
+                stored = [self._entry(member).store(binary) for member in members]
                 # Where the cache is read-only or forbids execution, the temporary file serves.
                 with suppress(OSError):
-                    return _open(entry.store(built.read_bytes()) or built)
+                    return _open(stored[0] or built)
                 return _open(built)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise DeviceError(f"{self.name}: {error}") from None

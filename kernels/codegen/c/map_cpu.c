@@ -8,11 +8,10 @@
 #define END_OF_BODY
 #endif
 
-/* Prefetch, because the processor alone starts too few loads at a time. Before GCC 12 this pragma reset other flags. */
+/* Prefetch, because the processor alone starts too few loads at a time. Before GCC 12 this reset other flags. */
 #if LANES == CHUNK && !HAS_VECTORS && __GNUC__ >= 12 && !defined(__clang__)
-#pragma GCC optimize("prefetch-loop-arrays")
+__attribute__((optimize("prefetch-loop-arrays")))
 #endif
-
 KERNEL {
     ENTER_JOB
     $arrays
