@@ -14,7 +14,7 @@ import numpy as np
 import tercet
 from tercet.transforms import trees
 
-from ..adams import peer
+from .. import trainers
 from ..harness import TERCET, Bench, Contender, Disagreement, Missing, Row, Workload, time_calls
 from ..loops import MODELS, Model
 
@@ -38,12 +38,8 @@ def _ours(bench: Bench, model: Model, form: str, length: int) -> Contender:
 
 def _theirs(bench: Bench, model: Model) -> tuple[Contender, str]:
     """The fastest of its forms and of several amounts of unrolling."""
-    jax = peer("jax")
+    jax, device = trainers.jax_on(bench)
     jax.config.update("jax_enable_x64", True)
-    try:
-        device = jax.devices(bench.backend)[bench.index]
-    except RuntimeError:
-        raise Missing(f"JAX has no {bench.backend} device") from None
     arguments, found = jax.device_put(model.arguments(model.length), device), {}
     for form, make in model.forms.items():
         before = math.inf

@@ -11,7 +11,8 @@ import numpy as np
 import tercet
 from tercet.kernels.dtypes import Array
 
-from ..adams import LR, peer
+from .. import trainers
+from ..adams import LR
 from ..harness import TERCET, Bench, Contender, Disagreement, Missing, Row, Workload
 
 PYTORCH, LONG = "PyTorch's SparseAdam", "Tercet, on tables 100 times as long"
@@ -43,11 +44,7 @@ def _ours(bench: Bench, lengths: Sequence[int]) -> tuple[Contender, Callable[[],
 
 
 def _theirs(bench: Bench, lengths: Sequence[int]) -> tuple[Contender, Callable[[], Array]]:
-    torch, is_cuda = peer("torch"), bench.backend == "cuda"
-    if is_cuda and not torch.cuda.is_available():
-        raise Missing("this PyTorch has no CUDA")
-    torch.set_num_threads(tercet.get_num_threads())
-    (batches, values), device = _batches(lengths), f"cuda:{bench.index}" if is_cuda else "cpu"
+    (torch, device, wait), (batches, values) = trainers.torch_on(bench), _batches(lengths)
     tables = [torch.zeros(length, _COLUMNS, device=device, requires_grad=True) for length in lengths]
     optimizer, placed = torch.optim.SparseAdam(tables, LR, eps=_EPS), torch.tensor(values, device=device)
     sparse = partial(torch.sparse_coo_tensor, device=device, check_invariants=False)
@@ -58,7 +55,6 @@ def _theirs(bench: Bench, lengths: Sequence[int]) -> tuple[Contender, Callable[[
             table.grad = gradient
         optimizer.step()
 
-    wait = partial(torch.cuda.synchronize, device) if is_cuda else lambda: None
     return Contender(step, wait), lambda: tables[0].detach().cpu().numpy()
 
 

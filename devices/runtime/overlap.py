@@ -65,11 +65,14 @@ def layouts_overlap(a: Layout, b: Layout, shift: int) -> bool:
         return True
 
 
-def overlaps(a: View, b: View) -> bool:
+def ranges_meet(a: View, b: View) -> bool:
+    """Whether the bytes that they span do, gaps included."""
     (a_low, a_high), (b_low, b_high) = byte_range(a), byte_range(b)
-    if max(a_low, b_low) >= min(a_high, b_high) or address_space(a) != address_space(b):
-        return False
-    return layouts_overlap(a.layout, b.layout, b.buffer.address - a.buffer.address)
+    return max(a_low, b_low) < min(a_high, b_high) and address_space(a) == address_space(b)
+
+
+def overlaps(a: View, b: View) -> bool:
+    return ranges_meet(a, b) and layouts_overlap(a.layout, b.layout, b.buffer.address - a.buffer.address)
 
 
 def find_overlap(views: Sequence[View]) -> tuple[int, int] | None:

@@ -18,7 +18,7 @@ import numpy as np
 
 from ...devices.protocol import Buffer, Device
 from ...devices.registry import open_device
-from ...devices.runtime.overlap import address_space, byte_range
+from ...devices.runtime.overlap import ranges_meet
 from ...devices.runtime.view import View
 from ...kernels.dtypes import UINT8, Array
 from ...kernels.layout import Layout
@@ -66,10 +66,10 @@ class Watch:
         return [slot for slot, _ in self._reach.slots.values()]
 
     def reaches(self, view: View) -> bool:
-        return bool(self.numpy_arrays_in(view)) or any(meet(view, other) for other in self._reach.foreign)
+        return bool(self.numpy_arrays_in(view)) or any(ranges_meet(view, other) for other in self._reach.foreign)
 
     def numpy_arrays_in(self, view: View) -> list[tuple[str, Array]]:
-        return [pair for pair, other in zip(self.arrays, self._numpy) if meet(view, other)]
+        return [pair for pair, other in zip(self.arrays, self._numpy) if ranges_meet(view, other)]
 
     def is_current(self) -> bool:
         """Quickly, and so it may also be false where `changes` finds none."""
@@ -177,8 +177,3 @@ def raw_view(array: Array) -> View:
     """The bytes that an array of any dtype spans."""
     low, high = np.lib.array_utils.byte_bounds(array)
     return View(open_device("numpy"), Buffer(array, low), Layout.dense(UINT8, (high - low if array.size else 0,)))
-
-
-def meet(a: View, b: View) -> bool:
-    (low, high), (start, end) = byte_range(a), byte_range(b)
-    return max(low, start) < min(high, end) and address_space(a) == address_space(b)
