@@ -28,6 +28,7 @@ from .matrix.matrix import Matrix, Parameter, asmatrix, matmul
 from .matrix.rows import RowGradient
 from .matrix.user_kernel import kernel
 from .train.checksum import checksum
+from .train.prediction import predict
 from .train.session import TrainingSession
 from .transforms.gradients.calls import grad, hessian, jacobian, stop_gradient, value_and_grad, vjp
 from .transforms.gradients.custom import custom_gradient
@@ -73,6 +74,7 @@ __all__ = [
     "one_hot",
     "optim",
     "power",
+    "predict",
     "read_weights",
     "save",
     "save_filters",

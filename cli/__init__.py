@@ -21,9 +21,9 @@ from ..train.mpi import aborts
 from ..train.mpi.communicator import launched_ranks
 from ..train.mpi.rendezvous import RankError
 from ..train.mpi.shutdown import end_job, rank_of_process
-from . import average, conformance, convert, demo, devices, evaluate, inspect, ranks, train
+from . import average, conformance, convert, demo, devices, evaluate, inspect, predict, ranks, train
 
-_COMMANDS = (devices, demo, train, evaluate, conformance, inspect, convert, average)
+_COMMANDS = (devices, demo, train, evaluate, predict, conformance, inspect, convert, average)
 _USER_ERRORS = (DeviceError, FloatingPointError, MemoryError, OSError, RankError, ValueError)
 # What a shell reports for SIGPIPE.
 _PIPE_CLOSED = 141

@@ -1,59 +1,20 @@
-"""The classifier that the command's files and `--model` stand for, and the data fitted to it."""
+"""The model that the command's files and `--model` stand for, and the data fitted to it."""
 
 from __future__ import annotations
 
-import math
-import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
 
 from ..devices import Device
-from ..formats.calls import load, read_weights
-from ..formats.datasets import Dataset, read_for_model
-from ..formats.weights import files
-from ..kernels.layout import Shape
-from ..matrix.matrix import Matrix
+from ..formats.datasets.labelled import Kind, Labelled, read_labelled
+from ..formats.datasets.record import Record
 from ..nn import Layer, Loss, NLLLoss
-from ..train import archive, recipes
 from ..train.mpi.shutdown import rank_of_process
 from ..train.recipes.batches import Examples
-from .settings import Settings
-
-
-@dataclass(frozen=True)
-class Weights:
-    """What a weight file says of itself."""
-
-    path: str
-    shapes: dict[str, Shape]
-    metadata: dict[str, Any]
-    labels: list[str] | None
-    features: list[str] | None
-    has_network: bool
-
-    @classmethod
-    def of(cls, path: str) -> Weights:
-        with files.opened(path) as contents:
-            facts = archive.facts_of(contents)
-            return cls(
-                path,
-                {name: tensor.shape for name, tensor in contents.weights.items()},
-                contents.metadata,
-                _names((facts and facts.labels) or contents.metadata.get("labels")),
-                _names(contents.metadata.get("features")),
-                archive.has_network(contents),
-            )
-
-    def copy_into(self, model: Layer) -> None:
-        if self.shapes == {name: array.shape for name, array in model.state_dict().items()}:
-            # This converts: an average of weights is often float64.
-            model.load_state_dict(read_weights(self.path))
-        else:
-            load(self.path, model)
+from ..train.recipes.epochs import RegressionScore, Score, baseline
+from ..train.recipes.networks import Blueprint, labels_for
+from .settings import Settings, choices_of
 
 
 @dataclass(frozen=True)
@@ -62,15 +23,16 @@ class Task:
     loss: Loss
     #: A recipe, or the archive that described the network.
     name: str
-    labels: list[str]
-    #: As they are recorded, where the data or the weights name them.
-    features: list[str] | None
+    #: None for a regression.
+    labels: list[str] | None
+    record: Record
     train: Examples
+    #: Every row, where none is held out.
     test: Examples
 
-
-def _names(value: Any) -> list[str] | None:
-    return list(map(str, value)) if isinstance(value, list) else None
+    def report_baseline(self, score: Score | RegressionScore) -> None:
+        if self.record.layout is not None:
+            report(baseline(score, self.train, self.test, self.labels or ()))
 
 
 def report(text: str) -> None:
@@ -80,89 +42,61 @@ def report(text: str) -> None:
             print(text, file=sys.stderr, flush=True)
 
 
-def prepare(settings: Settings, path: str | None, device: Device) -> Task:
-    """The model has the weights in `path`, or else those of `--model`'s archive, or else fresh ones."""
-    weights = None if path is None else Weights.of(path)
-    network = _network_for(settings.model, weights)
-    described = [file for file in (weights, network) if isinstance(file, Weights)]
-    labels = next((file.labels for file in described if file.labels), None)
-    features = described[0].features if described else None
-    dataset, features = read_for_model(settings.data, settings.label_column, settings.holdout, labels, features, report)
-    sample, loss = dataset.train_x.shape[1:], NLLLoss()
-    if isinstance(network, Weights):
-        name, (model, loss, shape) = os.path.realpath(network.path), _build(network.path, device)
-        shape = _sample_for(shape, sample, network.path, settings.data)
+def _kind(blueprint: Blueprint) -> Kind:
+    if blueprint.network is None:
+        return "either"
+    return "table" if blueprint.network == "table" or blueprint.record.table else "numbers"
+
+
+def _compare(trained: Record, found: Labelled, test: Examples, owner: str, data: str, only_scores: bool) -> None:
+    """Says what makes the score of a trained model on this data misleading."""
+    if trained.divisor not in (None, test.divisor):
+        # The values decide whether they are pixels, so one fraction or 256 in another file changes the scale.
+        report(
+            f"warning: {owner} was trained on values divided by {trained.divisor:g}, and those of {data!r} are "
+            f"divided by {test.divisor:g}; check that both end on one scale"
+        )
     else:
-        # A client's data may lack the last classes of the shared model.
-        bias = weights.shapes.get(f"{recipes.LAYERS[network][-1]}.bias", ()) if weights else ()
-        classes = bias[0] if len(bias) == 1 and bias[0] else len(dataset.labels)
-        name, (model, shape) = network, recipes.MODELS[network](sample, classes, device)
-        model.initialize(settings.seed)
-    if described:
-        described[0].copy_into(model)
-        owner = repr(described[0].path)
-        if isinstance(divisor := described[0].metadata.get("divisor"), float) and divisor != dataset.divisor:
-            # The values decide whether they are pixels, so one fraction or 256 in another file changes the scale.
-            report(
-                f"warning: {owner} was trained on values divided by {divisor:g}, and those of {settings.data!r} are "
-                f"divided by {dataset.divisor:g}; check that both end on one scale"
-            )
-        dataset = replace(dataset, labels=_labels_for(_outputs(model, shape, owner), dataset, owner, settings.data))
-    train, test = (
-        Examples(x.reshape(-1, *shape), y, dataset.divisor)
-        for x, y in ((dataset.train_x, dataset.train_y), (dataset.test_x, dataset.test_y))
+        trained.check_scale(test.x, test.divisor, owner, repr(data), report)
+    if trained.split is None or (split := found.record.split) is None:
+        return
+    if why := trained.split.leak(split, len(test.y)):
+        report(f"warning: {data!r} {why}, so the score is too high: it counts rows that {owner} was trained on")
+    elif only_scores and split.held_out and split.any_order != trained.split.any_order:
+        report(
+            f"Note: {data!r} is not the file that {owner} was trained on; any rows from that file may be among "
+            "those scored, and if there are none, --holdout 1 scores every row"
+        )
+
+
+def prepare(settings: Settings, path: str | None, device: Device, *, only_scores: bool = False) -> Task:
+    """The model has the weights in `path`, or else those of `--model`'s archive, or else fresh ones."""
+    blueprint, data = Blueprint.of(settings.model, path), settings.data
+    trained, choices = blueprint.record, choices_of(vars(settings))
+    if trained.table and trained.layout and choices.label == trained.label_column:
+        # A table's label is found by its name, which also holds when the columns have moved.
+        choices = replace(choices, label=None)
+    dataset, record = found = read_labelled(
+        data, choices, settings.holdout, trained, _kind(blueprint), report, only_scores=only_scores
     )
-    return Task(model, loss, name, list(dataset.labels), features, train, test)
-
-
-def _network_for(model: str | None, weights: Weights | None) -> str | Weights:
-    if model in recipes.MODELS:
-        return model
-    if model is not None:
-        if not os.path.exists(model):
-            raise ValueError(f"--model: got {model!r}, expected {', '.join(recipes.MODELS)} or the path of an archive")
-        if not (described := Weights.of(model)).has_network:
-            raise ValueError(f"--model: {model!r} describes no network, expected an archive; give weights alone as IN")
-        return described
-    if weights is not None and weights.has_network:
-        return weights
-    return (weights and recipes.model_with(weights.shapes)) or "mlp"
-
-
-def _build(path: str, device: Device) -> tuple[Layer, NLLLoss, Shape | None]:
-    with files.opened(path) as contents:
-        (model, loss), facts = archive.build_network(contents, device), archive.facts_of(contents)
-    if not isinstance(loss, NLLLoss):
-        raise ValueError(f"{path!r}: got a network with {loss!r}, expected a classifier: NLLLoss or CrossEntropyLoss")
-    if not model.parameters():
-        raise ValueError(f"{path!r}: got a network with no parameters, expected something to train")
-    return model, loss, facts.input_shape if facts else None
-
-
-def _sample_for(wanted: Shape | None, sample: Shape, path: str, data: str) -> Shape:
-    """Images may be flattened and rows folded, but one image is never read as another."""
-    if wanted is None:
-        return sample
-    axes = [tuple(length for length in shape if length != 1) for shape in (wanted, sample)]
-    if math.prod(wanted) != math.prod(sample) or (axes[0] != axes[1] and min(map(len, axes)) > 1):
-        raise ValueError(f"{data!r}: got samples of shape {sample}, but the network in {path!r} takes {wanted}")
-    return wanted
-
-
-def _outputs(model: Layer, sample: Shape, owner: str) -> int:
-    like = next(iter(model.parameters().values()))
-    try:
-        output = model.eval()(Matrix(np.zeros((1, *sample)), like.dtype, like.device))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{owner}: its network cannot take samples of shape {sample}: {error}") from None
-    model.train()
-    if output.ndim != 2:
-        raise ValueError(f"{owner}: its network gives outputs of shape {output.shape[1:]}, expected one for each class")
-    return int(output.shape[1])
-
-
-def _labels_for(outputs: int, dataset: Dataset, owner: str, data: str) -> tuple[str, ...]:
-    numbers, count = tuple(map(str, range(outputs))), len(dataset.labels)
-    if count != outputs and dataset.labels != numbers[:count]:
-        raise ValueError(f"{data!r}: got {count} classes, but the network of {owner} has {outputs} outputs")
-    return dataset.labels if count == outputs else numbers
+    train = Examples(dataset.train_x, dataset.train_y, dataset.divisor, record.table)
+    test = train._replace(x=dataset.test_x, y=dataset.test_y) if len(dataset.test_y) else train
+    model, loss, name, sample, outputs = blueprint.build(
+        train.sample, len(dataset.labels), record, settings.seed, device, data
+    )
+    if record.table is None and not isinstance(loss, NLLLoss):
+        raise ValueError(f"{name!r}: got a network with {loss!r}, expected a classifier: NLLLoss or CrossEntropyLoss")
+    labels = list(dataset.labels) or None
+    if blueprint.weights is not None:
+        owner = repr(blueprint.weights.path)
+        labels = labels and labels_for(outputs, labels, owner, data)
+        _compare(trained, found, test, owner, data, only_scores)
+    if blueprint.network is None and record.layout and not record.table and len(sample) == 1 and train.divisor == 1:
+        report(
+            "Note: mlp takes numbers as they are, and any label as a class; "
+            "--model table standardises them, uses categories and can predict a quantity"
+        )
+    record = replace(record, scale=record.scale_of(train.x, train.divisor))
+    if record.table is None:
+        train, test = (examples._replace(x=examples.x.reshape(-1, *sample)) for examples in (train, test))
+    return Task(model, loss, name, labels, record, train, test)

@@ -9,10 +9,14 @@ from contextlib import suppress
 from typing import Any
 
 from ..formats.calls import save
+from ..formats.datasets.record import DISPENSABLE
 from ..formats.io import atomic
 from ..formats.io.sharing import when_free
-from ..formats.weights import files
+from ..formats.weights import files, npz, plain
 from ..train.session import TrainingSession
+
+#: The bytes of an .npz file's metadata that are kept for the score and the format's own keys.
+_ROOM = 256
 
 
 class _Abandoned(Exception):
@@ -40,6 +44,12 @@ class Output:
             except OSError as error:
                 raise OSError(f"OUT: cannot write {path!r}: {error.strerror or error}") from None
 
+    def check_holds_a_table(self) -> None:
+        if self._format == "gocunets":
+            raise ValueError(
+                f"OUT: {self.path!r} could not hold how the table's columns become inputs; use .safetensors"
+            )
+
     def check_holds(self, session: TrainingSession, metadata: Mapping[str, Any]) -> None:
         if self.checkpoint != self.path:
             try:
@@ -52,6 +62,8 @@ class Output:
         kept = {name: value for name, value in metadata.items() if name != "run"}
         if self._format == "gocunets":
             kept = {name: value for name, value in kept.items() if name == "test_loss"}
+        elif len(plain.dump(plain.simplified(kept, ()))) > npz.MAX_TEXT - _ROOM:
+            kept = {name: value for name, value in kept.items() if name not in DISPENSABLE}
         save(file, session.model, metadata=kept, format=self._format)
 
     def finish(self, session: TrainingSession, metadata: Mapping[str, Any], has_trained: bool) -> None:

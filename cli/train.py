@@ -1,6 +1,6 @@
-"""Train a classifier, from fresh weights or those in IN, and save it as OUT.
+"""Train a model, from fresh weights or those in IN, and save it as OUT.
 
-Ctrl-C and SIGTERM save a checkpoint, as does the end of each epoch. --resume continues from it with the same options,
+Ctrl-C and SIGTERM save a checkpoint, as does the end of an epoch. --resume continues from it with the same options,
 and ends with the same bits as a run that never stopped. Under `mpiexec -n N` the ranks share each batch.
 """
 
@@ -12,28 +12,33 @@ import math
 import os
 import sys
 import zlib
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..formats.calls import read_weights
+from ..optim import Optimizer
 from ..optim.distributed.ranks import ranks_of
 from ..train import ProgressBar, recipes
 from ..train.checksum import checksum
 from ..train.mpi.communicator import Communicator
+from ..train.recipes import table
 from ..train.recipes.batches import Batches, Examples
-from ..train.recipes.epochs import Score, evaluate, finish_epoch
+from ..train.recipes.epochs import RegressionScore, Score, evaluate, finish_epoch
+from ..train.recipes.networks import Weights
 from ..train.session import TrainingSession
 from ..train.state import State
 from . import ranks
 from . import settings as options
-from .models import Weights, prepare, report
+from .models import Task, prepare, report
 from .outputs import Output
 from .reproducible import device_for
 from .settings import Settings
 from .signals import StopSignals
+
+_STEPS_BETWEEN_SAVES = 150
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,10 +47,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("first", nargs="?", metavar="IN", help="starting weights: an archive, safetensors or their index, .npz or JSON")
     add("second", nargs="?", metavar="OUT", help="an archive; or only the weights, if it ends in .npz or .json")
     options.add_shared_arguments(parser)
-    add("--optimizer", type=str.lower, choices=recipes.OPTIMIZERS, help="(default: sgd)")
-    add("--lr", type=float, metavar="X", help="the learning rate (default: 0.01 for sgd, else the optimizer's own)")
-    add("--epochs", type=int, metavar="N", help="in all, counting those before a --resume (default: 10)")
-    add("--batch-size", type=int, metavar="N", help="(default: 64)")
+    add("--optimizer", type=str.lower, choices=recipes.OPTIMIZERS, help="(default: sgd; for table, adamw)")
+    add(
+        "--lr",
+        type=float,
+        metavar="X",
+        help="the learning rate (default: 0.01 for sgd and table, else the optimizer's)",
+    )
+    add(
+        "--epochs",
+        type=int,
+        metavar="N",
+        help="in all, counting those before a --resume (default: 10; for table, by its rows)",
+    )
+    add("--batch-size", type=int, metavar="N", help="(default: 64; for table, by its rows)")
     add("--seed", type=int, metavar="N", help="for the weights, the shuffle and dropout (default: 0)")
     add("--splits", type=int, metavar="N", help="deal the batches among N clients (default: $N_SPLITS, or 1)")
     add("--split", type=int, metavar="K", help="train as client K, from 0 (default: $SPLIT)")
@@ -83,13 +98,17 @@ def _run(arguments: argparse.Namespace, communicator: Communicator | None, signa
             task = prepare(settings, start, device)
         else:
             task = prepare(replace(settings, model=None), checkpoint.path, device)
-    chosen_options: dict[str, Any] = {} if settings.lr is None else {"lr": settings.lr}
-    if communicator is not None:
-        chosen_options |= {"communicator": communicator, "shard_state": arguments.shard_state}
-    optimizer = recipes.OPTIMIZERS[settings.optimizer](task.model.parameters(), **chosen_options)
-    settings = replace(settings, lr=optimizer.lr, model=settings.model or task.name)
+    is_table = task.record.table is not None
+    if is_table and output is not None:
+        output.check_holds_a_table()
+    if is_table and checkpoint is None:
+        settings = _with_table_defaults(settings, chosen, len(task.train.y) // settings.splits or 1)
     batches = Batches(task.train, settings.batch_size, settings.seed, settings.splits, settings.split)
-    record = asdict(settings) | {"start": start and os.path.realpath(start), "data_checksum": _checksum(task.train)}
+    parallel = {} if communicator is None else {"communicator": communicator, "shard_state": arguments.shard_state}
+    optimizer = _optimizer(task, settings, len(batches.rows), parallel)
+    settings = replace(settings, lr=optimizer.lr, model=settings.model or task.name)
+    record = options.record_of(settings)
+    record |= {"start": start and os.path.realpath(start), "data_checksum": _checksum(task.train)}
     if arguments.auto_resume and start is not None and os.path.exists(start):
         record["start_checksum"] = _checksum_of_weights(start)
     if communicator is not None:
@@ -98,9 +117,8 @@ def _run(arguments: argparse.Namespace, communicator: Communicator | None, signa
         facts |= {"--resume": str(is_resumed), "the test data's checksum": _checksum(task.test)}
         ranks_of(communicator).check_agreement("starting", facts)
 
-    sample = task.train.x.shape[1:]
     with TrainingSession(
-        task.model, task.loss, optimizer, seed=settings.seed, input_shape=sample, labels=task.labels
+        task.model, task.loss, optimizer, seed=settings.seed, input_shape=task.train.sample, labels=task.labels
     ) as session:
         if checkpoint is not None:
             assert output is not None
@@ -119,8 +137,8 @@ def _run(arguments: argparse.Namespace, communicator: Communicator | None, signa
                 record |= {name: earlier[name] for name in ("start", "start_checksum") if name in earlier}
         metadata = {
             "examples": len(batches.rows),
-            "labels": task.labels,
-            **({"features": task.features} if task.features else {}),
+            **({"labels": task.labels} if task.labels else {}),
+            **task.record.metadata(),
             "label_column": settings.label_column,
             "holdout": settings.holdout,
             "divisor": task.train.divisor,
@@ -140,6 +158,7 @@ def _run(arguments: argparse.Namespace, communicator: Communicator | None, signa
             report(f"Resuming {checkpoint.path!r} after {_position(session.step, len(batches))}")
         with signals.training():
             score, seconds = _train(session, batches, task.test, settings, output, metadata, signals)
+    task.report_baseline(score)
     if session.rank == 0:
         result, line = {**score._asdict(), "epoch_seconds": seconds}, str(score)
         if settings.reproducible:
@@ -147,6 +166,21 @@ def _run(arguments: argparse.Namespace, communicator: Communicator | None, signa
             line += f", checksum {result['checksum']}"
         print(json.dumps(result) if arguments.json else line)
     return 0
+
+
+def _with_table_defaults(settings: Settings, chosen: Collection[str], rows: int) -> Settings:
+    batch = settings.batch_size if "batch_size" in chosen else table.batch_size(rows)
+    defaults: dict[str, Any] = {"optimizer": table.OPTIMIZER, "batch_size": batch, "epochs": table.epochs(rows, batch)}
+    return replace(settings, **{name: value for name, value in defaults.items() if name not in chosen})
+
+
+def _optimizer(task: Task, settings: Settings, rows: int, parallel: Mapping[str, Any]) -> Optimizer:
+    own: dict[str, Any] = {"params": task.model.parameters()}
+    if task.record.table is not None:
+        own = table.optimizer_options(task.model, settings.optimizer, rows, settings.batch_size, task.labels is None)
+    return recipes.OPTIMIZERS[settings.optimizer](
+        **own | ({} if settings.lr is None else {"lr": settings.lr}), **parallel
+    )
 
 
 def _has_begun(start: str | None, output: Output | None) -> bool:
@@ -215,22 +249,27 @@ def _train(
     output: Output | None,
     metadata: Mapping[str, Any],
     signals: StopSignals,
-) -> tuple[Score, list[float]]:
+) -> tuple[Score | RegressionScore, list[float]]:
     seconds: list[float] = []
     last, saved = settings.epochs * len(batches), session.step
     prefix = f"split {settings.split}, " if settings.splits > 1 else ""
+    # A small table takes hundreds of epochs, each far shorter than scoring and saving it.
+    interval = 1 if test.table is None else -(-_STEPS_BETWEEN_SAVES // len(batches))
     try:
         while True:
             name = f"{prefix}epoch {session.step // len(batches) + 1}/{settings.epochs}"
             if has_trained := session.step < last:
-                bars = _progress(name, session.step, len(batches))
+                bars = _progress(name, session.step, len(batches)) if interval == 1 else []
                 seconds.append(finish_epoch(session, batches, [*bars, signals]))
                 if session.state is State.STOPPED:
                     signals.check()
+                if session.step < last and session.step // len(batches) % interval:
+                    signals.check()
+                    continue
             score = evaluate(session.model, session.loss, test, session.optimizer.communicator)
             if not math.isfinite(score.loss):
                 raise FloatingPointError(f"the test loss is {score.loss} after step {session.step}; try a lower --lr")
-            scored = {**metadata, "test_loss": score.loss, "test_acc": score.acc}
+            scored = {**metadata, **{f"test_{kind}": value for kind, value in score._asdict().items()}}
             if output is not None and session.step < last:
                 session.save(output.checkpoint, scored)
             elif output is not None:

@@ -50,7 +50,9 @@ class Run(NamedTuple):
         batches = Batches(strokes(self.examples, seed=0), BATCH, seed=0)
         with TrainingSession(model, NLLLoss(), optimizer) as session:
             seconds = [finish_epoch(session, batches) for _ in range(self.epochs)]
-        return Outcome(seconds, evaluate(model, NLLLoss(), strokes(TEST_EXAMPLES, seed=1)), checksum(model))
+        score = evaluate(model, NLLLoss(), strokes(TEST_EXAMPLES, seed=1))
+        assert isinstance(score, Score)
+        return Outcome(seconds, score, checksum(model))
 
 
 class NumpyRun(Run):

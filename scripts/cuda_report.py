@@ -57,7 +57,7 @@ def optimizer_step(name, dtype, options, device):
 
 def workloads():
     yield from ((name, workload.run) for name, workload in WORKLOADS.items())
-    yield from ((f"train/{name}", partial(training_step, name)) for name in recipes.MODELS)
+    yield from ((f"train/{name}", partial(training_step, name)) for name in ("mlp", "cnn"))
     for name, (precision, settings) in itertools.product(recipes.OPTIMIZERS, PRECISIONS.items()):
         yield f"{name}/{precision}", partial(optimizer_step, name, *settings)
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from ...kernels.dtypes import Array
 from ...matrix.io.names import listed, shown
 from ..io.refusal import Refusal, naming
 from ..weights import npz
@@ -16,24 +19,27 @@ _KINDS = {"x": "xs?|images?|imgs?|data|features?|inputs?", "y": "ys?|labels?|lbl
 _SPLITS = {"train": "train(ing)?", "test": "test(ing)?", "validation": "val(id(ation)?)?", "whole": ""}
 
 
+def _named(arrays: dict[str, Tensor], split: str, kind: str) -> list[str]:
+    """The name of a split's samples or labels, or none."""
+    pattern = f"({_SPLITS[split]})({_KINDS[kind]})|({_KINDS[kind]})({_SPLITS[split]})"
+    names = [name for name in arrays if re.fullmatch(pattern, re.sub(r"[-_./ ]", "", name.lower()))]
+    # "classes" beside "labels" is the list of their names.
+    names = [name for name in names if "class" not in name.lower()] or names
+    if len(names) > 1:
+        raise Refusal(f"got {listed(names)}, expected only one of them")
+    return names
+
+
 def _pair(arrays: dict[str, Tensor], split: str) -> list[str]:
     """The names of a split's samples and labels, or none."""
-    found = []
-    for words in _KINDS.values():
-        pattern = f"({_SPLITS[split]})({words})|({words})({_SPLITS[split]})"
-        names = [name for name in arrays if re.fullmatch(pattern, re.sub(r"[-_./ ]", "", name.lower()))]
-        # "classes" beside "labels" is the list of their names.
-        names = [name for name in names if "class" not in name.lower()] or names
-        if len(names) > 1:
-            raise Refusal(f"got {listed(names)}, expected only one of them")
-        found.append(names)
-    x, y = found
+    x, y = _named(arrays, split, "x"), _named(arrays, split, "y")
     if split == "train" and bool(x) != bool(y):
         raise Refusal(f"got {listed(arrays)}, expected {'labels' if x else 'samples'} to go with {listed(x + y)}")
     return x + y if x and y else []
 
 
-def _read_archive(path: Path, report: Report, *, is_test: bool) -> list[Samples]:
+@contextmanager
+def _opened(path: Path) -> Iterator[dict[str, Tensor]]:
     with naming(str(path)), source_of(path, str(path), lambda head: "npz") as (source, _):
         try:
             arrays = npz.read(source).weights
@@ -41,6 +47,11 @@ def _read_archive(path: Path, report: Report, *, is_test: bool) -> list[Samples]
             if "[Content_Types].xml" in str(refusal) or path.suffix.lower() in (".xlsx", ".ods"):
                 raise Refusal("got a spreadsheet's own format, expected CSV: save the sheet as that") from None
             raise
+        yield arrays
+
+
+def _read_archive(path: Path, report: Report, *, is_test: bool) -> list[Samples]:
+    with _opened(path) as arrays:
         test = _pair(arrays, "test") or _pair(arrays, "validation")
         first = (test if is_test else _pair(arrays, "train")) or _pair(arrays, "whole")
         if not first and set(arrays) == {"arr_0", "arr_1"}:
@@ -62,3 +73,17 @@ def read(path: Path, test_path: Path | None, report: Report) -> list[Samples]:
         report(f"testing on {test_path}")
         sets += _read_archive(test_path, report, is_test=True)
     return sets
+
+
+def read_inputs(path: Path, report: Report) -> Array:
+    """The samples of the test set, or else the only ones."""
+    with _opened(path) as arrays:
+        names = [name for split in ("test", "validation", "whole", "train") for name in _named(arrays, split, "x")]
+        if not names and (len(arrays) == 1 or set(arrays) == {"arr_0", "arr_1"}):
+            names = [min(arrays)]
+        if not names:
+            raise Refusal(f"got {listed(arrays)}, expected x_test, x or a single array")
+        if len(arrays) > 1:
+            report(f"{path}: predicting for {shown(names[0])}")
+        check_size(arrays[names[0]].nbytes, shown(names[0]))
+        return arrays[names[0]].numpy()

@@ -92,11 +92,12 @@ def _check(census: _Census) -> None:
         raise census.refuse(odd[0], f"a whole number from {numbers[0]} to {numbers[-1]}, as the other labels are")
 
 
-def _order(names: Sequence[str]) -> tuple[str, ...]:
+def _order(names: Sequence[str], fills_gaps: bool) -> tuple[str, ...]:
     if not all(map(is_whole, names)):
         return tuple(sorted(names))
     numbers = sorted(map(int, names))
-    return tuple(map(str, range(numbers[-1] + 1) if numbers[0] >= 0 and numbers[-1] < SMALL else numbers))
+    is_own_index = fills_gaps and numbers[0] >= 0 and numbers[-1] < SMALL
+    return tuple(map(str, range(numbers[-1] + 1) if is_own_index else numbers))
 
 
 def _remark(census: _Census, report: Report) -> None:
@@ -112,14 +113,20 @@ def _remark(census: _Census, report: Report) -> None:
 
 
 def classify(
-    sets: Sequence[Samples], labels: Sequence[str] | None, report: Report
+    sets: Sequence[Samples],
+    labels: Sequence[str] | None,
+    report: Report,
+    *,
+    checks: bool = True,
+    fills_gaps: bool = True,
 ) -> tuple[tuple[str, ...], list[Array]]:
     """The names of the classes, and each set's labels as indices into them."""
     census = _Census(sets)
     if labels is None:
-        _check(census)
+        if checks:
+            _check(census)
         _remark(census, report)
-    classes = _order(list(census.counts)) if labels is None else tuple(map(str, labels))
+    classes = _order(list(census.counts), fills_gaps) if labels is None else tuple(map(str, labels))
     index = {name_of(name): k for k, name in enumerate(classes)}
     if len(index) < len(classes) or not classes:
         raise ValueError(f"labels: got {listed(classes)}, expected one or more names, each once")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,6 +21,10 @@ def recorded(names: Sequence[str]) -> list[str]:
         return list(names)
     checksum = zlib.crc32(plain.dump([name.casefold() for name in names]).encode())
     return [f"{len(names)} columns with the checksum {checksum:08x}"]
+
+
+def is_checksum(names: Sequence[str]) -> bool:
+    return len(names) == 1 and re.fullmatch(r"\d+ columns with the checksum [0-9a-f]{8}", names[0]) is not None
 
 
 def matched(sets: list[Samples], trained: Sequence[str], report: Report) -> list[Samples]:

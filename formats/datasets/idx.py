@@ -53,9 +53,15 @@ def sets_among(paths: Iterable[Path]) -> dict[Path, Files]:
     return sets
 
 
-def read(place: Path, files: Files) -> list[Samples]:
-    """The training set, and the test set if there is one."""
-    splits = [split for split in ("train", "test") if split == "train" or any(split in role for role in files)]
+def read(place: Path, files: Files, only_scores: bool) -> list[Samples]:
+    """The training set, and the test set if there is one. With `only_scores`, a lone test set stands for both."""
+    present = {split for split, _ in files}
+    if only_scores and present == {"test"}:
+        return 2 * _read_splits(place, files, ["test"])
+    return _read_splits(place, files, ["train", "test"] if "test" in present else ["train"])
+
+
+def _read_splits(place: Path, files: Files, splits: list[str]) -> list[Samples]:
     if absent := [f"{split}-{kind}" for split in splits for kind in ("images", "labels") if (split, kind) not in files]:
         raise FileNotFoundError(f"{place}: found no IDX file for {listed(absent, str)}")
     pairs = [(files[split, "images"], files[split, "labels"]) for split in splits]

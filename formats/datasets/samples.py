@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import os
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ MAX_BYTES = 1 << 32
 #: Shorter rows are not taken for pictures, unless the names of their columns say so.
 FEWEST_PIXELS = 64
 _CHUNK = 1 << 20
+_WARNING = "warning: "
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,12 @@ class Samples:
     is_pixels: bool | None = None
     #: The names of the columns of `x`, where a header gives them and they are not pixels.
     features: tuple[str, ...] = ()
+
+
+def warn(text: str) -> None:
+    """The report of a caller that gave none: only what could make a result wrong is heard of."""
+    if text.startswith(_WARNING):
+        warnings.warn(text.removeprefix(_WARNING), stacklevel=2)
 
 
 @contextmanager
@@ -80,19 +88,25 @@ def _channels_first(x: Array, name: str) -> Array:
     return np.ascontiguousarray(x.transpose(0, 3, 1, 2)) if is_last else x
 
 
-def of_arrays(x: Array, y: Array, x_name: str, y_name: str) -> Samples:
-    """Checks samples and labels that were stored as arrays."""
+def checked_inputs(x: Array, name: str) -> Array:
+    """Samples that were stored as an array, with the channels of images first."""
     if not 2 <= x.ndim <= 4 or x.size == 0 or x.dtype.kind not in "biuf":
         raise ValueError(
-            f"{x_name}: got {x.dtype} of shape {x.shape}, expected real numbers for one or more images or rows"
+            f"{name}: got {x.dtype} of shape {x.shape}, expected real numbers for one or more images or rows"
         )
-    if y.ndim not in (1, 2) or len(y) != len(x) or y.size == 0 or y.dtype.kind not in "biufU":
-        raise ValueError(f"{y_name}: got {y.dtype} of shape {y.shape}, expected a label for each of {len(x):,} samples")
     # Training is in float32. A NaN fails the comparison too.
     largest = np.finfo(np.float32).max
     if x.dtype.kind == "f" and not (-largest <= x.min() and x.max() <= largest):
         index = tuple(map(int, np.unravel_index(np.argmin(np.abs(x) <= largest), x.shape)))
-        raise ValueError(f"{x_name}, index {list(index)}: got {x[index]}, expected a finite number that fits float32")
+        raise ValueError(f"{name}, index {list(index)}: got {x[index]}, expected a finite number that fits float32")
+    return _channels_first(x, name)
+
+
+def of_arrays(x: Array, y: Array, x_name: str, y_name: str) -> Samples:
+    """Checks samples and labels that were stored as arrays."""
+    x = checked_inputs(x, x_name)
+    if y.ndim not in (1, 2) or len(y) != len(x) or y.size == 0 or y.dtype.kind not in "biufU":
+        raise ValueError(f"{y_name}: got {y.dtype} of shape {y.shape}, expected a label for each of {len(x):,} samples")
     if y.ndim == 2 and y.shape[1] > 1:
         if (wrong := np.flatnonzero(((y == 1).sum(axis=1) != 1) | (np.count_nonzero(y, axis=1) != 1))).size:
             got = np.array2string(y[wrong[0]], threshold=20, max_line_width=999)
@@ -102,4 +116,4 @@ def of_arrays(x: Array, y: Array, x_name: str, y_name: str) -> Samples:
     if y.dtype.kind == "f" and (wrong := np.flatnonzero(~np.isfinite(y) | (y != np.round(y)))).size:
         raise ValueError(f"{y_name}, index {wrong[0]}: got the label {y[wrong[0]]}, expected a whole number")
     y = y.astype(np.uint8) if y.dtype.kind == "b" else y
-    return Samples(_channels_first(x, x_name), y, x_name, lambda index: f"{y_name}, index {index}")
+    return Samples(x, y, x_name, lambda index: f"{y_name}, index {index}")

@@ -34,7 +34,7 @@ _SUFFIX, _MAGIC, _COMMENT = ".npy", b"\x93NUMPY", b'{"tercet.version":'
 _TYPES = "b1|[iu][1248]|f[248]|c8|c16"
 _MAX_HEADER = 10_000
 # The zip format's limit on the bytes of a member's name, and of the comment.
-_MAX_TEXT = 65_535
+MAX_TEXT = 65_535
 # Deflate cannot compress by more than this factor, so a member that claims more is damaged.
 _MAX_RATIO = 1032
 # The end record: its mark, the count of members, and the comment's length. The count stops at `_MANY`.
@@ -157,8 +157,8 @@ def _comment(contents: Contents) -> bytes:
         return b""
     record = plain.tagged(contents.metadata, _refuse_section), plain.tagged(contents.sections, _refuse_section)
     comment = plain.dump({"tercet.version": str(VERSION), "metadata": record[0], "sections": record[1]}).encode()
-    if len(comment) > _MAX_TEXT:
-        raise Refusal(f"the metadata takes {len(comment):,} bytes, and an .npz file holds at most {_MAX_TEXT:,}")
+    if len(comment) > MAX_TEXT:
+        raise Refusal(f"the metadata takes {len(comment):,} bytes, and an .npz file holds at most {MAX_TEXT:,}")
     return comment
 
 
@@ -167,7 +167,7 @@ def _obstacle(name: str, tensor: Tensor) -> str | None:
         return str(tensor.dtype)
     if not layouts.is_standard(tensor):
         return tensor.layout
-    return "its name" if "\0" in name or "\\" in name or len(name.encode()) > _MAX_TEXT - len(_SUFFIX) else None
+    return "its name" if "\0" in name or "\\" in name or len(name.encode()) > MAX_TEXT - len(_SUFFIX) else None
 
 
 def write(out: Any, contents: Contents) -> None:

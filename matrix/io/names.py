@@ -14,10 +14,10 @@ _BRIEF.maxstring, _BRIEF.maxlevel, _BRIEF.maxlist, _BRIEF.maxtuple = 200, 2, 8, 
 shown = _BRIEF.repr
 
 
-def listed(items: Iterable[Any], show: Callable[[Any], str] = shown) -> str:
+def listed(items: Iterable[Any], show: Callable[[Any], str] = shown, most: int = _LISTED) -> str:
     texts = list(map(show, items))
-    more = f" and {len(texts) - _LISTED:,} more" if len(texts) > _LISTED else ""
-    return (", ".join(texts[:_LISTED]) or "none") + more
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return (", ".join(texts[:most]) or "none") + more
 
 
 def mismatched_names(expected: Iterable[str], given: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""The ready-made classifiers and optimizer settings of `tercet train`."""
+"""The ready-made models and optimizer settings of `tercet train`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from ...devices.protocol import Device
 from ...kernels.layout import Shape
 from ...nn import Conv2d, Dropout, Flatten, Layer, Linear, LogSoftmax, MaxPool2d, ReLU, Sequential
 from ...optim import SGD, Adagrad, Adam, AdamW, Lion, Optimizer, RMSprop
+from . import table
 
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "sgd": partial(SGD, lr=0.01),
@@ -62,10 +63,14 @@ def cnn(sample: Shape, classes: int, device: Device) -> tuple[Layer, Shape]:
     return model, image
 
 
-#: Each gives a model of log-probabilities, and the shape in which that takes a sample.
-MODELS = {"mlp": mlp, "cnn": cnn}
+#: Each gives a model, and the shape in which that takes a sample.
+MODELS = {"mlp": mlp, "cnn": cnn, "table": table.table}
 #: The layers that have weights, in order.
-LAYERS = {"mlp": ("fc1", "fc2", "fc3"), "cnn": ("conv1", "conv2", "fc1", "fc2")}
+LAYERS = {
+    "mlp": ("fc1", "fc2", "fc3"),
+    "cnn": ("conv1", "conv2", "fc1", "fc2"),
+    "table": ("hidden1", "hidden2", "output"),
+}
 
 
 def model_with(names: Collection[str]) -> str | None:

@@ -4,27 +4,41 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ...kernels.dtypes import UINT8, Array
+from ...kernels.layout import Shape
 from ...kernels.math.random import hashed_order, name_key, step_key
 from ..pixels import Pixels, scaled
+
+if TYPE_CHECKING:
+    from ...formats.datasets.encoding import Encoding
 
 #: Values that are gathered and scaled at once: enough to spread NumPy's cost per call, few enough to stay in cache.
 _CHUNK = 1 << 17
 
 
 class Examples(NamedTuple):
-    """Samples in their stored dtype, their class numbers, and what a model's input is divided by."""
+    """Samples in their stored dtype, their class numbers or quantities, and what a model's input is divided by."""
 
     x: Array
     y: Array
     divisor: float
+    #: How the rows of a table become inputs.
+    table: Encoding | None = None
+
+    @property
+    def sample(self) -> Shape:
+        """The shape of one input."""
+        return self.x.shape[1:] if self.table is None else (self.table.inputs,)
+
+    def converted(self, stored: Array) -> Array:
+        return scaled(stored, self.divisor) if self.table is None else self.table.widened(stored)
 
     def inputs(self, rows: Array | slice) -> Array:
-        return scaled(self.x[rows], self.divisor)
+        return self.converted(self.x[rows])
 
 
 def shuffled(rows: Array, seed: int, epoch: int) -> Array:
@@ -59,11 +73,11 @@ class Batches:
         """The batches from the one that follows `step` completed steps to the end of its epoch."""
         epoch, done = divmod(step, len(self))
         order, size = shuffled(self.rows, self._seed, epoch), self._size
-        inputs, labels, divisor = self._examples
-        chunk = size * max(1, _CHUNK // (size * math.prod(inputs.shape[1:])))
+        examples = self._examples
+        chunk = size * max(1, _CHUNK // (size * math.prod(examples.sample)))
         for start in range(done * size, len(order), chunk):
             rows = order[start : start + chunk]
-            stored, y = inputs.take(rows, axis=0), labels[rows]
-            x = Pixels(stored, divisor) if stored.dtype == UINT8 else scaled(stored, divisor)
+            stored, y = examples.x.take(rows, axis=0), examples.y[rows]
+            x = Pixels(stored, examples.divisor) if stored.dtype == UINT8 else examples.converted(stored)
             for at in range(0, len(rows), size):
                 yield x[at : at + size], y[at : at + size]

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
-from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from ....kernels.dtypes import Array
 from ....matrix.io.names import shown
 from ...io.refusal import Refusal
+from ..choices import DECIMAL_MARKS
 from ..classes import AS_ASCII, MISSING
+from .grid import GAP, Grid
 
-#: Stands between the cells of a row, whatever the file has. A list for each row would take twenty times the memory.
-GAP = "\x01"
+#: Indices into `readings` and `DECIMAL_MARKS`.
+POINT, COMMA = 0, 1
 _CELLS_AT_ONCE = 1 << 18
 _LARGEST = float(np.finfo(np.float32).max)
 _DIGITS = f"0123456789{GAP}".encode()
@@ -30,8 +33,7 @@ _STYLES = [
     )
     for mark, group in (".,", ",.")
 ]
-# A point that cannot be one between thousands.
-_SURE_POINT = re.compile(r"\.(?![0-9]{3}(?![0-9]))|(?<![0-9])0?\.|[0-9]{4}\.")
+_TWO_POINTS = re.compile(r"\.[0-9]{3}[. ]")
 
 
 @lru_cache(maxsize=1 << 16)
@@ -52,6 +54,90 @@ def is_number(cell: str) -> bool:
     return not all(map(math.isnan, readings(cell)))
 
 
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in MISSING
+
+
+class Mark(NamedTuple):
+    """A file's decimal mark."""
+
+    style: int
+    #: The place and the text of the cell that showed it.
+    evidence: tuple[str, str] | None = None
+
+
+def _marked(grid: Grid, columns: Sequence[int]) -> Iterator[tuple[int, int, str]]:
+    for row, text in enumerate(grid.rows):
+        if "." in text or "," in text:
+            cells = text.split(GAP)
+            yield from ((row, k, cells[k].strip()) for k in columns if "." in cells[k] or "," in cells[k])
+
+
+def decimal_mark(grid: Grid, columns: Sequence[int]) -> Mark:
+    """One cell that can be read in only one way settles the mark for the whole file."""
+    if grid.decimal:
+        return Mark(DECIMAL_MARKS.index(grid.decimal))
+    # Semicolons come from countries where 1.234 may be over a thousand.
+    may_be_comma, unsure = grid.separator == ";" or grid.earlier_decimal == "comma", None
+    for row, column, cell in _marked(grid, columns):
+        by_point, by_comma = map(math.isnan, readings(cell))
+        if by_point != by_comma:
+            return Mark(COMMA if by_point else POINT, (grid.place(row, column), cell))
+        if unsure is None and not by_point and len(set(readings(cell))) > 1:
+            unsure = grid.place(row, column), cell
+            if not may_be_comma and not any("," in text or _TWO_POINTS.search(text) for text in grid.rows):
+                break
+    if grid.earlier_decimal:
+        return Mark(DECIMAL_MARKS.index(grid.earlier_decimal))
+    if unsure and (may_be_comma or "," in unsure[1]):
+        raise Refusal(
+            f"{unsure[0]}: got {shown(unsure[1])}, and no cell tells whether that mark is decimal or separates "
+            "thousands; say which mark is decimal (--decimal point, or --decimal comma)"
+        )
+    return Mark(POINT)
+
+
+def not_a_number(place: str, cell: str, mark: Mark, advice: str = "") -> Refusal:
+    if abs(readings(cell)[1 - mark.style]) <= _LARGEST and math.isnan(readings(cell)[mark.style]):
+        if mark.evidence is None:
+            return Refusal(f"{place}: got {shown(cell)}, expected a number with a decimal {DECIMAL_MARKS[mark.style]}")
+        comma, point = (mark.evidence, (place, cell))[:: 1 if mark.style == COMMA else -1]
+        return Refusal(
+            f"{comma[0]} has a decimal comma, {shown(comma[1])}, and {point[0]} has a decimal point, "
+            f"{shown(point[1])}; expected one decimal mark in the whole file"
+        )
+    expected = "finite number that fits float32" if is_number(cell) or is_missing(cell) else "number"
+    return Refusal(f"{place}: got {shown(cell) if cell else 'an empty cell'}, expected a {expected}{advice}")
+
+
+class _Values(dict[str, float]):
+    """Python's own parser takes the plain numbers. Any other cell is slow to read, and is remembered."""
+
+    def __init__(self, style: int) -> None:
+        self._style, self._other_mark = style, ",."[style]
+
+    def __missing__(self, cell: str) -> float:
+        if cell.isascii() and "_" not in cell and self._other_mark not in cell:
+            try:
+                return float(cell.replace(",", "."))
+            except ValueError:
+                pass
+        self[cell] = value = readings(cell)[self._style]
+        return value
+
+
+def values_in(text: str, style: int) -> Array:
+    """Cells that `GAP` joins, as float64. NaN stands for whatever is no number that float32 holds."""
+    values = None
+    if text.isascii() and "_" not in text and ",."[style] not in text:
+        with suppress(ValueError):
+            values = np.fromiter(map(float, text.replace(",", ".").split(GAP)), np.float64)
+    if values is None:
+        values = np.fromiter(map(_Values(style).__getitem__, text.split(GAP)), np.float64)
+    values[np.abs(values) > _LARGEST] = np.nan
+    return values
+
+
 def _compact(values: Array) -> Array:
     """Bytes where they hold the values. Joined with other chunks they widen again."""
     if values.min() >= 0 and values.max() <= 255 and np.array_equal(narrow := values.astype(np.uint8), values):
@@ -59,79 +145,30 @@ def _compact(values: Array) -> Array:
     return values.astype(np.float32)
 
 
-class _Numbers:
-    def __init__(self, rows: Sequence[str], columns: list[int], place: Callable[[int, int], str]) -> None:
-        self._rows, self._columns, self._place = rows, columns, place
-        self._step = max(1, _CELLS_AT_ONCE // len(columns))
-        self._starts = range(0, len(rows), self._step)
-
-    def _at(self, start: int, mask: Array) -> tuple[str, str]:
-        """The place and the text of the first marked cell of a chunk."""
-        row, k = divmod(int(mask.argmax()), len(self._columns))
-        return self._place(start + row, self._columns[k]), self._rows[start + row].split(GAP)[self._columns[k]].strip()
-
-    def _both_readings(self, start: int) -> tuple[Array, Array]:
-        rows = (row.split(GAP) for row in self._rows[start : start + self._step])
-        pairs = (readings(cells[column]) for cells in rows for column in self._columns)
-        values = np.fromiter(chain.from_iterable(pairs), np.float64).reshape(-1, len(self._columns), 2)
-        values[np.abs(values) > _LARGEST] = np.nan
-        if (bad := np.isnan(values[..., 0]) & np.isnan(values[..., 1])).any():
-            place, cell = self._at(start, bad)
-            got = shown(cell) if cell else "an empty cell"
-            finite = is_number(cell) or cell.lower() in MISSING
-            raise Refusal(f"{place}: got {got}, expected a {'finite number that fits float32' if finite else 'number'}")
-        return values[..., 0], values[..., 1]
-
-    def plain(self) -> list[Array] | None:
-        """By NumPy's parser, which is far faster, if every cell is a number as Python writes them."""
-        chunks = []
-        for start in self._starts:
-            rows = self._rows[start : start + self._step]
-            # Integers parse much faster. Older NumPy would truncate a fraction, so it is not simply tried.
-            dtype = np.float64 if "".join(rows).encode().translate(None, _DIGITS) else np.int64
-            try:
-                values = np.loadtxt(rows, dtype, comments=None, delimiter=GAP, usecols=self._columns, ndmin=2)
-            except ValueError:
-                values = None
-            if values is None or not (values.min() >= -_LARGEST and values.max() <= _LARGEST):
-                # A bad cell is reported without going over the rows before it again.
-                self._both_readings(start)
-                return None
-            chunks.append(_compact(values))
-        return chunks
-
-    def localized(self, separator: str) -> list[Array]:
-        """One cell that can be read in only one way settles the decimal mark for the whole file."""
-        chunks: tuple[list[Array], list[Array]] = [], []
-        against: dict[int, tuple[str, str]] = {}
-        unsure = None
-        for start in self._starts:
-            both = self._both_readings(start)
-            for style, values in enumerate(both):
-                if style not in against and (bad := np.isnan(values)).any():
-                    against[style] = self._at(start, bad)
-                if style not in against:
-                    chunks[style].append(_compact(values))
-            if len(against) == 2:
-                raise Refusal(
-                    f"{against[0][0]} has a decimal comma, {shown(against[0][1])}, and {against[1][0]} has a decimal "
-                    f"point, {shown(against[1][1])}; expected one decimal mark in the whole file"
-                )
-            if not against and unsure is None and (differs := both[0] != both[1]).any():
-                unsure = self._at(start, differs)
-        if unsure and not against and (separator == ";" or "," in unsure[1]):
-            raise Refusal(
-                f"{unsure[0]}: got {shown(unsure[1])}, and no cell tells whether that mark is decimal or separates "
-                "thousands; save the file without thousands separators, or with another number of decimals"
-            )
-        return chunks[0 in against]
+def _plain(rows: list[str], columns: Sequence[int], style: int) -> Array | None:
+    """By NumPy's parser, which is far faster, if every cell is a plain number."""
+    if style == COMMA:
+        # A point now separates thousands, so NumPy must fail on it.
+        rows = "\n".join(rows).replace(".", "!").replace(",", ".").split("\n")
+    # Integers parse much faster. Older NumPy would truncate a fraction, so it is not simply tried.
+    dtype = np.float64 if "".join(rows).encode().translate(None, _DIGITS) else np.int64
+    try:
+        values = np.loadtxt(rows, dtype, comments=None, delimiter=GAP, usecols=columns, ndmin=2)
+    except ValueError:
+        return None
+    return values if values.min() >= -_LARGEST and values.max() <= _LARGEST else None
 
 
-def numbers(rows: Sequence[str], columns: list[int], separator: str, place: Callable[[int, int], str]) -> Array:
-    """The columns as float32, or as uint8 if that holds them. `place` says where a row's column is in the file."""
-    reader = _Numbers(rows, columns, place)
-    # Semicolons come from countries where 1.234 may be over a thousand.
-    dotted = [row for row in rows if "." in row] if separator == ";" else []
-    cells = (row.split(GAP) for row in dotted)
-    is_unsure = bool(dotted) and not any(_SURE_POINT.search(row[column]) for row in cells for column in columns)
-    return np.concatenate((None if is_unsure else reader.plain()) or reader.localized(separator))
+def numbers(grid: Grid, columns: Sequence[int]) -> Array:
+    """The columns as float32, or as uint8 if that holds them. Every cell must be a number."""
+    mark, step, chunks = decimal_mark(grid, columns), max(1, _CELLS_AT_ONCE // len(columns)), []
+    for start in range(0, len(grid.rows), step):
+        rows = grid.rows[start : start + step]
+        if (values := _plain(rows, columns, mark.style)) is None:
+            cells = [row[column].strip() for row in (text.split(GAP) for text in rows) for column in columns]
+            values = values_in(GAP.join(cells), mark.style).reshape(len(rows), len(columns))
+            if (bad := np.flatnonzero(np.isnan(values))).size:
+                row, k = divmod(int(bad[0]), len(columns))
+                raise not_a_number(grid.place(start + row, columns[k]), cells[bad[0]], mark)
+        chunks.append(_compact(values))
+    return np.concatenate(chunks)

@@ -5,57 +5,35 @@ from __future__ import annotations
 import codecs
 import csv
 import re
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from ....matrix.io.names import shown
 from ...io.refusal import Refusal
+from ..choices import NO_HEADER, Choices
 from ..samples import Report, unpacked
-from .cells import GAP, is_number, readings
+from .cells import is_number
+from .grid import GAP, Doubt, Grid
+from .header import Earlier, Header, find_header, usual_width
 
 #: The most bytes of text, after unpacking.
 MAX_TEXT = 1 << 30
 MAX_COLUMNS = 1 << 20
 MAX_LINES = 1 << 24
-LABEL_NAMES = ("label", "labels", "class", "target", "category", "species", "digit", "outcome")
 # The layout is judged from this many lines.
 _SAMPLE = 60
 _HEAD = 4096
 _SEPARATORS = "\t;|,"
+_BLANK = GAP + " \t\u00a0"
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_BINARY = {b"\xd0\xcf\x11\xe0": "a spreadsheet's own format", b"\x93NUMPY": "an .npy file, which has no labels"}
-
-
-@dataclass(frozen=True)
-class Grid:
-    #: The name of each column, where there is a header.
-    names: list[str] | None
-    width: int
-    #: Each has `width` cells, joined by `GAP`.
-    rows: list[str]
-    #: The line on which each row starts.
-    lines: list[int]
-    separator: str
-
-    def title(self, column: int) -> str:
-        return f"column {column + 1}" + (f" ({shown(self.names[column])})" if self.names and self.names[column] else "")
-
-    def place(self, row: int, column: int) -> str:
-        return f"line {self.lines[row]}, {self.title(column)}"
-
-    def cells(self, column: int) -> Iterator[str]:
-        if (after := self.width - column) < column:
-            return (row.rsplit(GAP, after)[1].strip() for row in self.rows)
-        return (row.split(GAP, column + 1)[column].strip() for row in self.rows)
+_OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
 
 
 class _Record(NamedTuple):
@@ -64,6 +42,7 @@ class _Record(NamedTuple):
     text: str
     #: The number of cells, with the empty ones at the end.
     width: int
+    is_quoted: bool
 
 
 def _encoding(head: bytes) -> str:
@@ -71,7 +50,7 @@ def _encoding(head: bytes) -> str:
     if encoding == "utf-8-sig" and head.count(0) * 3 > len(head):
         encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
     if re.search(r"[\x00-\x08]", head.decode(encoding, "ignore")):
-        got = next((name for mark, name in _BINARY.items() if head.startswith(mark)), f"binary data, {head[:12]!r}")
+        got = "a spreadsheet's own format" if head.startswith(_OLD_WORKBOOK) else f"binary data, {head[:12]!r}"
         raise Refusal(f"got {got}; expected CSV text, an .npz archive or an IDX file")
     return encoding
 
@@ -111,7 +90,7 @@ def _read_lines(path: Path) -> list[str]:
 
 
 def _records(lines: list[str], separator: str) -> Iterator[_Record]:
-    """The rows that are not blank."""
+    """The rows that have a cell, be it empty."""
     numbered = enumerate(lines, 1)
     for number, line in numbered:
         if '"' in line:
@@ -125,33 +104,31 @@ def _records(lines: list[str], separator: str) -> Iterator[_Record]:
             row = row.replace("\n", " ")
         else:
             row = GAP.join(line.split()) if separator == " " else line.replace(separator, GAP)
-        if text := row.rstrip(GAP + " \t\u00a0"):
-            yield _Record(number, text, row.count(GAP) + 1)
-
-
-def _usual_width(rows: list[list[str]]) -> int:
-    # If two widths are equally common, the later one wins, since title lines come first.
-    return Counter(map(len, reversed(rows))).most_common(1)[0][0]
+        if (text := row.rstrip(_BLANK)) or GAP in row or '"' in line:
+            yield _Record(number, text, row.count(GAP) + 1, line[0] == '"')
 
 
 def _fit(lines: list[str], separator: str) -> float:
     """The share of cells that are numbers when the lines are split so."""
     rows: list[list[str]] = []
     try:
-        for record in islice(_records(lines, separator), _SAMPLE):
+        for record in islice((record for record in _records(lines, separator) if record.text), _SAMPLE):
             rows.append(record.text.split(GAP))
     except Refusal:
         if not rows:
             return 0.0
-    if not rows or (width := _usual_width(rows)) < 2:
+    if not rows or (width := usual_width(rows)) < 2:
         return 0.0
     cells = [cell for row in rows if len(row) == width for cell in row[:_SAMPLE] if cell.strip()]
     return (sum(map(is_number, cells)) + 0.5) / len(cells)
 
 
-def _separator(lines: list[str]) -> str:
-    if said := re.fullmatch(r'"?sep=([^"\w])"?[,;\t]*', lines[0].strip(" "), re.IGNORECASE):
-        lines[0] = ""
+def _separator(lines: list[str], header: int | None) -> str:
+    """Blanks a line that names the separator, and what is above the header's line."""
+    said = re.fullmatch(r'"?sep=([^"\w])"?[,;\t]*', lines[0].strip(" "), re.IGNORECASE)
+    above = min(max((header or 1) - 1, bool(said)), len(lines))
+    lines[:above] = [""] * above
+    if said:
         return said[1]
     fits = {separator: _fit(lines, separator) for separator in _SEPARATORS}
     # Commas are in numbers too, so they and spaces count only when nothing else splits the lines as well.
@@ -159,82 +136,90 @@ def _separator(lines: list[str]) -> str:
     return best if fits[best] or not _fit(lines, " ") else " "
 
 
-def _is_header_of_numbers(row: list[str], below: list[list[str]]) -> bool:
-    """Such as "label,2023,2024", or the ",0,1,2" that pandas writes."""
-    for column, cell in enumerate(row):
-        if cell.strip().lower() in (*LABEL_NAMES, "y") and not any(cell in other[column:][:1] for other in below):
-            return cell.strip() != "y" or all(is_number(other[column]) for other in below if len(other) > column)
-    values = [readings(cell)[0] for cell in row if is_number(cell)]
-    counts = values in (list(range(len(values))), list(range(1, len(values) + 1)))
-    return counts and (len(values) >= 5 or not row[0].strip())
+def _header(records: list[_Record], choices: Choices, earlier: Earlier) -> Header:
+    if choices.header == NO_HEADER:
+        return Header(None, 0)
+    if choices.header is not None:
+        if records[0].line != choices.header:
+            raise Refusal(f"the header: got line {choices.header}, which is empty, expected the line with the names")
+        return Header(0, 1)
+
+    def recurs(row: int, text: str) -> bool:
+        return any(text in record.text for record in islice(records, row + 1, None))
+
+    sample = records[:_SAMPLE]
+    rows, lines = [record.text.split(GAP) for record in sample], [record.line for record in sample]
+    return find_header(rows, lines, choices.label, earlier, recurs)
 
 
-def _find_header(rows: list[list[str]]) -> tuple[int | None, int]:
-    """The index of the header, and of the first row of data."""
-    width = _usual_width(rows)
-    usual = [row for row in rows if len(row) == width]
-    usual = usual[len(usual) // 2 :]
-    numeric = [column for column in range(width) if 2 * sum(is_number(row[column]) for row in usual) > len(usual)]
-    textual = set(range(width)).difference(numeric) if numeric else ()
-    classes = {(column, row[column]) for row in usual for column in textual if row[column].strip()}
-
-    def is_data(row: list[str]) -> bool:
-        # A first row that is bad, or cut short, must not pass for a header or a title.
-        if len(row) != width and len(row) > 1 and all(map(is_number, row)):
-            return True
-        if len(row) == width and len(usual) > 1 and any(cell in classes for cell in enumerate(row)):
-            return not any(cell.strip().lower() in LABEL_NAMES for cell in row)
-        return 2 * sum(is_number(row[column]) for column in numeric if column < len(row)) > len(numeric)
-
-    first = next((k for k, row in enumerate(rows) if is_data(row)), len(rows))
-    above = [k for k in range(first) if 2 * sum(bool(cell.strip()) for cell in rows[k]) > width]
-    named = [k for k in above if any(cell.strip().lower() in LABEL_NAMES for cell in rows[k])]
-    if not named and first < len(rows) and _is_header_of_numbers(rows[first], rows[first + 1 :]):
-        return first, first + 1
-    if not above:
-        return None, first
-    header = (named or [k for k in above if len(rows[k]) >= width] or above)[-1]
-    if first == len(rows) and not named:
-        header = above[0]
-    return header, header + 1
-
-
-def _is_comment(row: str) -> bool:
-    return row.startswith("# ") or row == "#"
+def _without_comments(records: list[_Record], width: int, is_settled: bool) -> tuple[list[_Record], list[Doubt]]:
+    """A line that starts with "# " is a comment, but one that has a row's cells could be a row with such a label."""
+    marked = [record for record in records if record.text.startswith("# ") or record.text == "#"]
+    if not marked:
+        return records, []
+    full = [record for record in marked if record.width >= width > record.text.count(GAP) > 0]
+    unsure = [] if is_settled or len(marked) == len(records) else [record for record in full if not record.is_quoted]
+    skipped = {record.line for record in marked}.difference(record.line for record in full)
+    skipped.update(record.line for record in unsure)
+    doubts = [
+        Doubt(
+            f"skipping {len(unsure):,} line(s) that start with '# ', from line {record.line}, though they have the "
+            "cells of a row; to read them as rows, give the header's line (--header LINE, or --header none)"
+        )
+        for record in unsure[:1]
+    ]
+    return [record for record in records if record.line not in skipped], doubts
 
 
 def _of_width(records: list[_Record], width: int, separator: str) -> list[str]:
     # A column at the end may be left out all the way down, as the labels of a test file are.
     least = min(width, max(record.width for record in records))
     rows = []
-    for line, text, written in records:
+    for line, text, written, _ in records:
         filled = text.count(GAP) + 1
-        if filled > width or written < least:
+        if filled > width or (written < least and text):
             hint = "; a decimal comma needs quotes or another separator" * (separator == "," and filled > width)
             raise Refusal(f"line {line}: got {filled:,} cell{'s' * (filled > 1)}, expected {width:,}{hint}")
         rows.append(text + GAP * (width - filled))
     return rows
 
 
-def read_grid(path: Path, report: Report) -> Grid:
+def read_grid(path: Path, choices: Choices, earlier: Earlier, report: Report, *, to_predict: bool = False) -> Grid:
+    """With `to_predict`, one column is enough, and a row of empty cells counts unless only such rows follow it."""
     lines = _read_lines(path)
-    separator = _separator(lines)
-    records = list(_records(lines, separator))
+    if choices.header is not None and choices.header > len(lines):
+        raise Refusal(f"the header: got line {choices.header}, expected one of the file's {len(lines):,}")
+    separator = _separator(lines, choices.header)
+    every = list(_records(lines, separator))
     del lines
+    records = [record for record in every if record.text]
     sample = [record.text.split(GAP) for record in records[:_SAMPLE]]
-    if not sample or (width := _usual_width(sample)) < 2:
+    if not sample or (max(map(len, sample)) < 2 and not to_predict):
         got = f"one column, {shown(sample[0][0])} on line {records[0].line}" if sample else "an empty file"
         raise Refusal(f"got {got}; expected features and a label, separated by commas, semicolons, tabs or spaces")
-    header, first = _find_header(sample)
+    header, first, doubt = _header(records, choices, earlier)
     if 0 < (top := first if header is None else header) < len(records):
         report(f"{path}: skipping what is above line {records[top].line}: {shown(sample[0][0])}")
-    names = None
+    names, width = None, usual_width(sample)
     if header is not None:
         # NumPy's savetxt puts "# " before a header.
         text = records[header].text.removeprefix("#" + (GAP if separator == " " else " "))
         names = [" ".join(name.split()) for name in text.split(GAP)]
-    records = [record for record in records[first:] if not _is_comment(record.text)]
+        width = len(names)
+    elif len({record.width for record in islice(records, first, None)}) == 1:
+        # The last cell may be empty in most rows, or in all rows to predict.
+        width = records[-1].width if to_predict else max(record.text.count(GAP) for record in records[first:]) + 1
+    if to_predict and first < len(records):
+        start, end = records[top].line + (header is not None), records[-1].line
+        if every[-1].line > end:
+            report(f"{path}: skipping the rows after line {end}, which are empty")
+        records = [record for record in every if start <= record.line <= end]
+    else:
+        records = records[first:]
+    records, doubts = _without_comments(records, width, (choices.header, earlier.header) != (None, None))
     if not records:
-        raise Refusal("found no rows of numbers, expected features and a label on each line")
-    width = len(names) if names else width
-    return Grid(names, width, _of_width(records, width, separator), [record.line for record in records], separator)
+        hint = "; if its only line is a row, say so (--header none)" * (len(sample) == 1 and choices.header is None)
+        raise Refusal(f"found no rows of numbers, expected features and a label on each line{hint}")
+    rows, numbers = _of_width(records, width, separator), [record.line for record in records]
+    doubts = [doubt, *doubts] if doubt else doubts
+    return Grid(names, width, rows, numbers, separator, choices.decimal, earlier.decimal, tuple(doubts))

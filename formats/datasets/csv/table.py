@@ -1,175 +1,167 @@
-"""Data sets in CSV files: which column is the label, and which are features."""
+"""A CSV file for the `table` model: numbers, categories and missing cells, with classes or a quantity as the label."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from ....matrix.io.names import listed, shown
+from ....kernels.dtypes import Array
+from ....matrix.io.names import shown
 from ...io.refusal import Refusal, naming
-from ..classes import MISSING, is_whole, name_of
-from ..samples import FEWEST_PIXELS, Report, Samples
-from .cells import GAP, is_number, numbers
-from .delimited import LABEL_NAMES, Grid, read_grid
-
-MAX_LABEL = 200
-_IDENTIFIER = re.compile(r"(?i:id|index|idx|row|no\.?|nr\.?|#|unnamed: 0|.*[_ .-]id|(image|sample|row)id)|.*[a-z]I[dD]")
-_PIXEL = re.compile(r"(pixels?|pix|px)[-_ .]?\d+([-_x]\d+)?|\d+x\d+", re.IGNORECASE)
-_NUMBERED = re.compile(r"[a-z_]*\d+", re.IGNORECASE)
-_SUMMARY = ("total", "totals", "grand total", "sum", "average", "mean")
-_ASK = "name the label column (--label-column, or label_column=)"
-
-
-@dataclass(frozen=True)
-class _Columns:
-    label: int
-    features: list[int]
+from ..choices import Choices
+from ..dataset import held_out_rows
+from ..encoding import Category, Encoding, Number
+from ..record import Layout, Record
+from ..samples import Report, Samples
+from .cells import Mark, decimal_mark, is_missing
+from .columns import Column, columns_of
+from .fitting import find_label, fit
+from .grid import Grid
+from .matching import in_test_file, locate, read_test_grid
+from .roles import Chosen, Roles, check_last_row, label_cells, place_of_labels
 
 
-def _is_unused(grid: Grid, column: int) -> bool:
-    """Whether the column is empty or only tells rows apart. Sorted data would give its labels away through that."""
-    name = grid.names[column] if grid.names else ""
-    if _IDENTIFIER.fullmatch(name) or not (_PIXEL.fullmatch(name) or any(grid.cells(column))):
-        return True
-    if name or column:
-        return False
-    cells = list(grid.cells(column))
-    if grid.names:
-        return len(set(cells)) == len(cells)
-    return len(cells) > 10 and cells in ([str(k + start) for k in range(len(cells))] for start in (0, 1))
+class Table(NamedTuple):
+    #: Of the rows that have a label. `x` is as `Encoding` keeps it, and a quantity is standardised.
+    sets: list[Samples]
+    #: Marks the rows of the first set that are held out.
+    held: Array
+    encoding: Encoding
+    layout: Layout
+    #: Whether the user has said that the label holds classes, so that none of them is taken for a slip.
+    has_chosen_classes: bool
 
 
-def _holds_words(grid: Grid, column: int) -> bool:
-    """Names or remarks. A column with any digit, such as "12 kg", is more likely a feature that needs mending."""
-    cells = set(grid.cells(column))
-    return any(cells) and not any(is_number(cell) or re.search(r"\d", cell) for cell in cells)
+def settle_doubts(grid: Grid, owner: object, report: Report) -> None:
+    for doubt in grid.doubts:
+        if doubt.is_grave:
+            raise Refusal(doubt.text)
+        report(f"warning: {owner}: {doubt.text}")
 
 
-def _chosen(grid: Grid, choice: str | int) -> int:
-    names = grid.names or []
-    for same in (str, str.casefold):
-        if found := [k for k, name in enumerate(names) if isinstance(choice, str) and same(name) == same(choice)]:
-            if len(found) > 1:
-                raise Refusal(f"got {len(found)} columns named {shown(choice)}, expected one; give its number")
-            return found[0]
-    if is_whole(str(choice)) and 1 <= abs(number := int(choice)) <= grid.width:
-        return number - 1 if number > 0 else grid.width + number
-    either = f"one of {listed(names)}, or " if names else ""
-    raise Refusal(f"the label column: got {shown(choice)}, expected {either}a number from 1 to {grid.width}")
+def mark_of(grid: Grid, features: Sequence[int], encoding: Encoding, label: int | None = None) -> Mark:
+    numeric = [features[k] for k in encoding.numbers.tolist()]
+    return decimal_mark(grid, numeric if label is None or encoding.quantity is None else [*numeric, label])
 
 
-def _holds_classes(grid: Grid, column: int) -> bool:
-    """Small whole numbers that recur, unlike a pixel at the edge, which is nearly always the same."""
-    counts = Counter(map(name_of, grid.cells(column)))
-    whole = [int(name) for name in counts if is_whole(name)]
-    total = counts.total()
-    if len(whole) < 2 or 10 * sum(count for name, count in counts.items() if not is_whole(name)) > total:
-        return False
-    is_dense = max(whole) - min(whole) < max(10, 2 * len(whole)) and len(whole) <= max(10, total / 5)
-    return is_dense and max(counts.values()) < 0.9 * total
+def encoded(
+    columns: Sequence[Column], encoding: Encoding, mark: Mark, owner: object, report: Report, *, is_new: bool = True
+) -> Array:
+    """Rare levels in the file that the encoding was fitted on, which is not `is_new`, need no remark."""
+    parts = [
+        own.standardised(column.numbers(mark, own.lenient, owner, report))
+        if isinstance(own, Number)
+        else column.codes(own.levels, owner, report if is_new else None)
+        for column, own in zip(columns, encoding.columns)
+    ]
+    return np.stack(parts, axis=1)
 
 
-def _find_label(grid: Grid, used: list[int], path: Path, report: Report) -> int:
-    names = [name.lower() for name in grid.names or []]
-    found = [k for k, name in enumerate(names) if name in LABEL_NAMES]
-    if not found and "y" in names and "x" not in names:
-        found = [names.index("y")]
-    if len(found) == 1:
-        return found[0]
-    if not found:
-        sample = [row.split(GAP) for row in grid.rows[:50]]
-        filled = {k: [row[k] for row in sample if row[k].strip().lower() not in MISSING] for k in used}
-        found = [k for k, cells in filled.items() if 2 * sum(map(is_number, cells)) < len(cells)]
-    if not found and used:
-        ends = [k for k in dict.fromkeys((used[0], used[-1])) if not (names and _PIXEL.fullmatch(names[k]))]
-        others = [k for k in used if names and not _PIXEL.fullmatch(names[k])]
-        found = others if len(others) == 1 < len(used) else [k for k in ends if _holds_classes(grid, k)]
-    if not found:
-        among = f"among {listed(grid.names)}" if grid.names else "in a file without a header"
-        raise Refusal(f"found no label column {among}; call it 'label', or {_ASK}")
-    if len(found) > 1:
-        raise Refusal(f"the labels could be in {listed(found, grid.title)}; {_ASK}")
-    report(f"{path}: taking {grid.title(found[0])} as the labels")
-    return found[0]
+def _samples(
+    path: Path,
+    grid: Grid,
+    columns: Mapping[int, Column],
+    roles: Roles,
+    encoding: Encoding,
+    is_new: bool,
+    report: Report,
+) -> tuple[Samples, Array]:
+    """Those that have a label, and a mask of them."""
+    labels = label_cells(grid, roles.label)
+    check_last_row(grid, 0, list(grid.cells(0)))
+    mark = mark_of(grid, roles.features, encoding, roles.label)
+    x = encoded([columns[k] for k in roles.features], encoding, mark, path, report, is_new=is_new)
+    if (quantity := encoding.quantity) is None:
+        y, has_label = np.array(labels), _present(labels)
+    else:
+        y = quantity.standardised(columns[roles.label].numbers(mark, quantity.lenient, path, report))
+        has_label = ~np.isnan(y)
+    if not has_label.all():
+        first, count = int(has_label.argmin()), len(y) - has_label.sum()
+        report(f"{path}: skipping {count:,} row(s) with no label, such as line {grid.lines[first]}")
+        x, y = x[has_label], y[has_label]
+    place = place_of_labels(path, np.array(grid.lines)[has_label].tolist(), grid.title(roles.label))
+    return Samples(x, y, str(path), place, is_pixels=False), has_label
 
 
-def _columns(grid: Grid, choice: str | int | None, path: Path, report: Report) -> _Columns:
-    sample = grid.rows[0].split(GAP)
-    # Going down every column of a wide file would take long.
-    names = grid.names or [""] * grid.width
-    suspects = [k for k, name in enumerate(names) if k == 0 or not sample[k].strip() or _IDENTIFIER.fullmatch(name)]
-    unused = {k for k in suspects if _is_unused(grid, k)}
-    used = [k for k in range(grid.width) if k not in unused]
-    label = _find_label(grid, used, path, report) if choice is None else _chosen(grid, choice)
-    if ignored := [k for k in sorted(unused) if k != label and any(grid.cells(k))]:
-        report(f"{path}: not training on {listed(ignored, grid.title)}, which only tells rows apart")
-    features = [k for k in used if k != label]
-    if words := [k for k in features if not is_number(sample[k]) and _holds_words(grid, k)]:
-        report(f"{path}: not training on {listed(words, grid.title)}, which holds words and no numbers")
-        features = sorted(set(features).difference(words))
-    if not features:
-        raise Refusal(f"got labels in {grid.title(label)} and no numbers beside them, expected columns of features")
-    if all(_PIXEL.fullmatch(names[k]) for k in features):
-        # Sorting columns by name puts pixel10 before pixel2.
-        features.sort(key=lambda k: [int(number) for number in re.findall(r"\d{1,18}", names[k])])
-    return _Columns(label, features)
+def _present(cells: list[str]) -> Array:
+    missing = set(filter(is_missing, set(cells)))
+    return ~np.fromiter(map(missing.__contains__, cells), bool, len(cells))
 
 
-def _test_columns(train: Grid, columns: _Columns, test: Grid) -> _Columns | None:
-    """The training file's columns in the test file, or None if that has no labels."""
-    if train.names and test.names and train.names != test.names:
-        wanted = [train.names[k] for k in (columns.label, *columns.features)]
-        index = {name.casefold(): k for k, name in enumerate(test.names)}
-        if absent := [name for name in wanted[1:] if name.casefold() not in index]:
-            raise Refusal(f"got no column {listed(absent)}, expected the columns of the training file")
-        if wanted[0].casefold() not in index:
-            return None
-        found = [index[name.casefold()] for name in wanted]
-        if len(set(found)) < len(found):
-            raise Refusal("got other columns than the training file, whose names repeat; expected the same header")
-        columns = _Columns(found[0], found[1:])
-    elif test.width == train.width - 1:
-        return None
-    elif test.width != train.width:
-        raise Refusal(f"got {test.width:,} columns, expected {train.width:,} as in the training file")
-    return None if all(cell.lower() in MISSING for cell in test.cells(columns.label)) else columns
+def _as_trained(path: Path, grid: Grid, chosen: Chosen, trained: Record, encoding: Encoding, report: Report) -> Roles:
+    label, features = locate(grid, trained.names, trained.layout, chosen.label, path, report)
+    if label is None:
+        name = f" {shown(trained.layout.label_name)}" if trained.layout and trained.layout.label_name else ""
+        raise Refusal(f"got no label column{name}; name it (--label-column), or give such rows to `tercet predict`")
+    kinds: dict[int, Number | Category | None] = {**dict(zip(features, encoding.columns)), label: encoding.quantity}
+    numbers = {k for k, kind in kinds.items() if isinstance(kind, Number)}
+    if (
+        changed := (chosen.dropped & kinds.keys())
+        | (chosen.categories & numbers)
+        | ((chosen.numbers & kinds.keys()) - numbers)
+    ):
+        raise Refusal(
+            f"got another role for {grid.title(min(changed))}, expected the one that the model was trained with"
+        )
+    others = [k for k in range(grid.width) if k not in kinds]
+    return Roles(label, features, dict.fromkeys(others, "which the model does not take"))
 
 
-def _samples(path: Path, grid: Grid, columns: _Columns) -> Samples:
-    labels = [" ".join(cell.split()) for cell in grid.cells(columns.label)]
-    if len(longest := max(labels, key=len)) > MAX_LABEL:
-        place = grid.place(labels.index(longest), columns.label)
-        raise Refusal(f"{place}: got a label of {len(longest):,} characters, expected at most {MAX_LABEL}")
-    if labels[-1].lower().rstrip(":") in _SUMMARY and labels.count(labels[-1]) == 1:
-        raise Refusal(f"{grid.place(-1, columns.label)}: got {shown(labels[-1])}, expected a sample; remove that row")
-    x = numbers(grid.rows, columns.features, grid.separator, grid.place)
-    names = [grid.names[k] for k in columns.features] if grid.names else []
-    is_pixels: bool | None = bool(names) and all(map(_PIXEL.fullmatch, names))
-    if not is_pixels and all(map(_NUMBERED.fullmatch, names)) and len(columns.features) >= FEWEST_PIXELS:
-        is_pixels = None
-    # The function must not refer to the grid, whose text would then stay in memory.
-    lines, title = grid.lines, grid.title(columns.label)
-    x = x if is_pixels is not False else x.astype(np.float32, copy=False)
-    features = () if is_pixels else tuple(names)
-    return Samples(
-        x, np.array(labels), str(path), lambda row: f"{path}: line {lines[row]}, {title}", is_pixels, features
-    )
+def _say(path: Path, grid: Grid, roles: Roles, encoding: Encoding, samples: Samples, report: Report) -> None:
+    numbers, categories = {}, {}
+    for k, own, missing in zip(roles.features, encoding.columns, np.isnan(samples.x).sum(axis=0).tolist()):
+        if isinstance(own, Number):
+            numbers[k] = f" ({missing:,} missing)" if missing else ""
+        else:
+            categories[k] = f" ({len(own.levels):,} levels" + (f", {missing:,} missing or rare)" if missing else ")")
+    label_as = "classes" if encoding.quantity is None else "a quantity, for regression"
+    roles.say(path, grid, label_as, {"numbers": numbers, "categories": categories}, report)
 
 
-def read(path: Path, test_path: Path | None, label_column: str | int | None, report: Report) -> list[Samples]:
-    """The training set, and the test set if there is a file for it that has labels."""
+def read(
+    path: Path, grid: Grid, test_path: Path | None, choices: Choices, trained: Record, holdout: float, report: Report
+) -> Table:
+    """With a trained model's encoding, or else with one that is fitted here."""
+    encoding, roles, test = trained.table, None, None
     with naming(str(path)):
-        grid = read_grid(path, report)
-        columns = _columns(grid, label_column, path, report)
-        sets = [_samples(path, grid, columns)]
+        settle_doubts(grid, path, report)
+        chosen = Chosen.of(grid, choices)
+        if encoding is not None:
+            roles = _as_trained(path, grid, chosen, trained, encoding, report)
+        label = roles.label if roles else find_label(grid, chosen)
     if test_path:
         with naming(str(test_path)):
-            test = read_grid(test_path, report)
-            if test_columns := _test_columns(grid, columns, test):
-                sets.append(_samples(test_path, test, test_columns))
-            report(f"testing on {test_path}" if test_columns else f"{test_path} has no labels, and is not used")
-    return sets
+            test = read_test_grid(test_path, grid, choices, report)
+            test = test if in_test_file(grid, Roles(label, [], {}), test) else None
+        report(f"testing on {test_path}" if test else f"{test_path} has no labels, and is not used")
+    held = held_out_rows(len(grid.rows), 0.0 if test else holdout, str(path), report)
+
+    with naming(str(path)):
+        wanted = [label, *roles.features] if roles else [k for k in range(grid.width) if k not in chosen.dropped]
+        columns = columns_of(grid, wanted)
+        rows = _present(columns[label].cells()) & ~held
+        if roles is None or encoding is None:
+            if not rows.any():
+                raise Refusal(f"got no label in {grid.title(label)} of any training row, expected some")
+            roles, encoding = fit(grid, columns, label, rows, chosen)
+        samples, has_label = _samples(path, grid, columns, roles, encoding, trained.table is not None, report)
+        if not has_label[~held].any() or (held.any() and not has_label[held].any()):
+            raise Refusal(
+                f"got {has_label.sum():,} row(s) with a label, expected some to train on and some to hold out"
+            )
+    sets = [samples]
+    if test_path and test:
+        with naming(str(test_path)):
+            settle_doubts(test, test_path, report)
+            in_test = in_test_file(grid, roles, test)
+            assert in_test is not None
+            columns = columns_of(test, [in_test.label, *in_test.features])
+            sets.append(_samples(test_path, test, columns, in_test, encoding, True, report)[0])
+            if not len(sets[1].y):
+                raise Refusal(f"got no number in {test.title(in_test.label)}, expected a quantity as the label")
+    _say(path, grid, roles, encoding, samples, report)
+    return Table(sets, held[has_label], encoding, roles.layout(grid, choices), label in chosen.categories)
