@@ -39,7 +39,7 @@ class Row:
     subject: str
     #: None where the subject is missing.
     value: float | None = None
-    unit: Literal["s", "x", "B"] = "s"
+    unit: Literal["s", "x", "B", "points"] = "s"
     #: The subject's time over Tercet's, so more is better for Tercet.
     ratio: float | None = None
     #: The targets: the least ratio, or the greatest value.

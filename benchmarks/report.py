@@ -34,6 +34,8 @@ def describe(bench: Bench) -> dict[str, str]:
 def _amount(value: float, unit: str) -> str:
     if unit == "x":
         return f"{value:.2f}x"
+    if unit == "points":
+        return f"{value:.1f} pt"
     if unit == "B":
         return f"{value:,.2f} B" if value < 100 else f"{value:,.0f} B"
     scale, name = (1e6, "us") if value < 1e-3 else (1e3, "ms") if value < 1 else (1, "s")

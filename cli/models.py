@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ..devices import Device
-from ..formats.datasets.labelled import Kind, Labelled, read_labelled
+from ..formats.datasets.labelled import Kind, read_labelled
 from ..formats.datasets.record import Record
 from ..nn import Layer, Loss, NLLLoss
 from ..train.mpi.shutdown import rank_of_process
@@ -48,7 +48,7 @@ def _kind(blueprint: Blueprint) -> Kind:
     return "table" if blueprint.network == "table" or blueprint.record.table else "numbers"
 
 
-def _compare(trained: Record, found: Labelled, test: Examples, owner: str, data: str, only_scores: bool) -> None:
+def _compare(trained: Record, record: Record, test: Examples, owner: str, data: str, only_scores: bool) -> None:
     """Says what makes the score of a trained model on this data misleading."""
     if trained.divisor not in (None, test.divisor):
         # The values decide whether they are pixels, so one fraction or 256 in another file changes the scale.
@@ -58,7 +58,7 @@ def _compare(trained: Record, found: Labelled, test: Examples, owner: str, data:
         )
     else:
         trained.check_scale(test.x, test.divisor, owner, repr(data), report)
-    if trained.split is None or (split := found.record.split) is None:
+    if trained.split is None or (split := record.split) is None:
         return
     if why := trained.split.leak(split, len(test.y)):
         report(f"warning: {data!r} {why}, so the score is too high: it counts rows that {owner} was trained on")
@@ -76,9 +76,8 @@ def prepare(settings: Settings, path: str | None, device: Device, *, only_scores
     if trained.table and trained.layout and choices.label == trained.label_column:
         # A table's label is found by its name, which also holds when the columns have moved.
         choices = replace(choices, label=None)
-    dataset, record = found = read_labelled(
-        data, choices, settings.holdout, trained, _kind(blueprint), report, only_scores=only_scores
-    )
+    found = read_labelled(data, choices, settings.holdout, trained, _kind(blueprint), report, only_scores=only_scores)
+    dataset, record = found.dataset, found.summarised()
     train = Examples(dataset.train_x, dataset.train_y, dataset.divisor, record.table)
     test = train._replace(x=dataset.test_x, y=dataset.test_y) if len(dataset.test_y) else train
     model, loss, name, sample, outputs = blueprint.build(
@@ -90,13 +89,12 @@ def prepare(settings: Settings, path: str | None, device: Device, *, only_scores
     if blueprint.weights is not None:
         owner = repr(blueprint.weights.path)
         labels = labels and labels_for(outputs, labels, owner, data)
-        _compare(trained, found, test, owner, data, only_scores)
+        _compare(trained, record, test, owner, data, only_scores)
     if blueprint.network is None and record.layout and not record.table and len(sample) == 1 and train.divisor == 1:
         report(
             "Note: mlp takes numbers as they are, and any label as a class; "
             "--model table standardises them, uses categories and can predict a quantity"
         )
-    record = replace(record, scale=record.scale_of(train.x, train.divisor))
     if record.table is None:
         train, test = (examples._replace(x=examples.x.reshape(-1, *sample)) for examples in (train, test))
     return Task(model, loss, name, labels, record, train, test)

@@ -31,18 +31,25 @@ Kind = Literal["numbers", "table", "either"]
 class Labelled(NamedTuple):
     #: For a table, `x` is as its encoding keeps it; a quantity is standardised, in one column, and has no labels.
     dataset: Dataset
-    #: Without a scale.
     record: Record
+    #: Marks the test set's rows in the file, unless it has a file of its own.
+    held: Array | None
+
+    def summarised(self) -> Record:
+        """The record with the split and the scale, which take a pass over the data."""
+        data = self.dataset
+        split = None if self.held is None else Split.of(data.train_x, data.test_x, self.held)
+        return replace(self.record, split=split, scale=self.record.scale_of(data.train_x, data.divisor))
 
 
 def _labelled(xs: list[Array], ys: list[Array], held: Array, holdout: float, record: Record) -> Labelled:
     divisor, labels = record.divisor or 1.0, tuple(record.labels or ())
     if len(xs) == 2:
-        return Labelled(Dataset(xs[0], ys[0], xs[1], ys[1], divisor, labels, 0.0), record)
-    x, y, record = xs[0], ys[0], replace(record, split=Split.of(xs[0], int(held.sum())))
+        return Labelled(Dataset(xs[0], ys[0], xs[1], ys[1], divisor, labels, 0.0), record, None)
+    x, y = xs[0], ys[0]
     if not holdout:
-        return Labelled(Dataset(x, y, x[:0], y[:0], divisor, labels, 0.0), record)
-    return Labelled(Dataset(x[~held], y[~held], x[held], y[held], divisor, labels, float(holdout)), record)
+        return Labelled(Dataset(x, y, x[:0], y[:0], divisor, labels, 0.0), record, held)
+    return Labelled(Dataset(x[~held], y[~held], x[held], y[held], divisor, labels, float(holdout)), record, held)
 
 
 def _of_numbers(

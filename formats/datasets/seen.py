@@ -28,10 +28,12 @@ class Split:
     held_out: int
 
     @classmethod
-    def of(cls, x: Array, held_out: int) -> Split:
-        rows = np.ascontiguousarray(x).reshape(len(x), -1)
-        sums = np.fromiter((zlib.crc32(row.data) for row in rows), "<u4", len(rows))
-        return cls(zlib.crc32(sums.tobytes()), zlib.crc32(np.sort(sums).astype("<u4").tobytes()), held_out)
+    def of(cls, train: Array, test: Array, held: Array) -> Split:
+        """`held` marks where the test rows stood among the others."""
+        sums = np.empty(len(held), "<u4")
+        for x, mask in ((train, ~held), (test, held)):
+            sums[mask] = [zlib.crc32(row.data) for row in np.ascontiguousarray(x)]
+        return cls(zlib.crc32(sums.tobytes()), zlib.crc32(np.sort(sums).astype("<u4").tobytes()), len(test))
 
     def leak(self, later: Split, scored: int) -> str | None:
         """Why the `scored` rows of a later file include some that were trained on, if they are known to."""

@@ -33,15 +33,21 @@ _STYLES = [
     )
     for mark, group in (".,", ",.")
 ]
+_PLAIN, _LETTER = re.compile(r"-?[0-9]+([.,][0-9]+)?"), re.compile("[a-df-z]")
+_AS_NAN = {spelling: "nan" for word in MISSING for spelling in (word, word.upper())}
 _TWO_POINTS = re.compile(r"\.[0-9]{3}[. ]")
 
 
 @lru_cache(maxsize=1 << 16)
 def readings(cell: str) -> tuple[float, float]:
     """The value with a decimal point, and with a decimal comma. NaN where the cell is no such number."""
-    text = cell.strip().lower().translate(_PLAINER)
+    text = cell.strip().lower()
+    if not text.isascii() or "'" in text:
+        text = text.translate(_PLAINER)
     if text in _TRUTH:
         return _TRUTH[text], _TRUTH[text]
+    if _LETTER.search(text):
+        return math.nan, math.nan
     text, scale = (text[:-1].rstrip(), 100) if text.endswith("%") else (text, 1)
     values = [math.nan, math.nan]
     for k, (mark, pattern, group) in enumerate(_STYLES):
@@ -51,7 +57,7 @@ def readings(cell: str) -> tuple[float, float]:
 
 
 def is_number(cell: str) -> bool:
-    return not all(map(math.isnan, readings(cell)))
+    return _PLAIN.fullmatch(cell) is not None or not all(map(math.isnan, readings(cell)))
 
 
 def is_missing(cell: str) -> bool:
@@ -117,7 +123,7 @@ class _Values(dict[str, float]):
         self._style, self._other_mark = style, ",."[style]
 
     def __missing__(self, cell: str) -> float:
-        if cell.isascii() and "_" not in cell and self._other_mark not in cell:
+        if cell[:1] <= "9" and cell.isascii() and "_" not in cell and self._other_mark not in cell:
             try:
                 return float(cell.replace(",", "."))
             except ValueError:
@@ -131,7 +137,8 @@ def values_in(text: str, style: int) -> Array:
     values = None
     if text.isascii() and "_" not in text and ",."[style] not in text:
         with suppress(ValueError):
-            values = np.fromiter(map(float, text.replace(",", ".").split(GAP)), np.float64)
+            cells = text.replace(",", ".").split(GAP)
+            values = np.fromiter(map(float, map(_AS_NAN.get, cells, cells)), np.float64)
     if values is None:
         values = np.fromiter(map(_Values(style).__getitem__, text.split(GAP)), np.float64)
     values[np.abs(values) > _LARGEST] = np.nan
@@ -149,11 +156,13 @@ def _plain(rows: list[str], columns: Sequence[int], style: int) -> Array | None:
     """By NumPy's parser, which is far faster, if every cell is a plain number."""
     if style == COMMA:
         # A point now separates thousands, so NumPy must fail on it.
-        rows = "\n".join(rows).replace(".", "!").replace(",", ".").split("\n")
+        rows = [row.replace(".", "!").replace(",", ".") for row in rows]
     # Integers parse much faster. Older NumPy would truncate a fraction, so it is not simply tried.
-    dtype = np.float64 if "".join(rows).encode().translate(None, _DIGITS) else np.int64
+    is_whole = "." not in rows[0] and not "".join(rows).encode().translate(None, _DIGITS)
     try:
-        values = np.loadtxt(rows, dtype, comments=None, delimiter=GAP, usecols=columns, ndmin=2)
+        values = np.loadtxt(
+            rows, np.int64 if is_whole else np.float64, comments=None, delimiter=GAP, usecols=columns, ndmin=2
+        )
     except ValueError:
         return None
     return values if values.min() >= -_LARGEST and values.max() <= _LARGEST else None

@@ -59,7 +59,7 @@ class Column:
         )
 
     def is_empty(self, rows: Array) -> bool:
-        return bool(np.isnan(self.values()[rows]).all()) and not self._others(rows)
+        return bool(np.isnan(self.values()[rows]).all()) and all(map(is_missing, compress(self.cells(), rows.tolist())))
 
     def holds_numbers(self, rows: Array) -> bool:
         is_read = ~np.isnan(values := self.values())
@@ -89,12 +89,15 @@ class Column:
     def levels(self, rows: Array, least: int) -> tuple[list[str], int, int]:
         """The commonest that occur `least` times, sorted; the rows that have one; and those that are not missing."""
         counts: Counter[str] = Counter()
-        for cell, count in Counter(compress(self.cells(), rows.tolist())).items():
+        spellings = Counter(compress(self.cells(), rows.tolist()))
+        # Free text has as many spellings as rows, and the rarest of so many make no level.
+        for cell, count in spellings.most_common(10 * MAX_LEVELS):
             counts[level_of(cell)] += count
+        filled = spellings.total() - counts[""]
         del counts[""]
         usable = [level for level, count in counts.items() if count >= least and len(level) <= MAX_LABEL]
         kept = sorted(usable, key=lambda level: (-counts[level], level))[:MAX_LEVELS]
-        return sorted(kept), sum(counts[level] for level in kept), counts.total()
+        return sorted(kept), sum(counts[level] for level in kept), filled
 
     def codes(self, levels: Sequence[str], owner: object, report: Report | None) -> Array:
         """The index of each cell's level, or NaN."""

@@ -6,9 +6,8 @@ import codecs
 import csv
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import NamedTuple
 
 from ....matrix.io.names import shown
 from ...io.refusal import Refusal
@@ -34,15 +33,6 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
-
-
-class _Record(NamedTuple):
-    line: int
-    #: Without the empty cells at its end.
-    text: str
-    #: The number of cells, with the empty ones at the end.
-    width: int
-    is_quoted: bool
 
 
 def _encoding(head: bytes) -> str:
@@ -89,31 +79,36 @@ def _read_lines(path: Path) -> list[str]:
     return lines
 
 
-def _records(lines: list[str], separator: str) -> Iterator[_Record]:
-    """The rows that have a cell, be it empty."""
+def _rows(lines: list[str], separator: str) -> Iterator[str]:
+    """Each line's cells, joined by `GAP`. A line on which a quoted cell goes on is empty."""
     numbered = enumerate(lines, 1)
     for number, line in numbered:
-        if '"' in line:
-            rest = (text + "\n" for text in chain([line], (text for _, text in numbered), ["\x02"]))
-            try:
-                row = GAP.join(next(csv.reader(rest, delimiter=separator, skipinitialspace=separator != "\t")))
-            except csv.Error:
-                row = "\x02\n"
-            if row.endswith("\x02\n"):
-                raise Refusal(f"line {number}: got a quotation mark that is never closed, expected a second one")
-            row = row.replace("\n", " ")
-        else:
-            row = GAP.join(line.split()) if separator == " " else line.replace(separator, GAP)
-        if (text := row.rstrip(_BLANK)) or GAP in row or '"' in line:
-            yield _Record(number, text, row.count(GAP) + 1, line[0] == '"')
+        if '"' not in line:
+            yield GAP.join(line.split()) if separator == " " else line.replace(separator, GAP)
+            continue
+        rest = (text + "\n" for text in chain([line], (text for _, text in numbered), ["\x02"]))
+        reader = csv.reader(rest, delimiter=separator, skipinitialspace=separator != "\t")
+        try:
+            row = GAP.join(next(reader))
+        except csv.Error:
+            row = "\x02\n"
+        if row.endswith("\x02\n"):
+            raise Refusal(f"line {number}: got a quotation mark that is never closed, expected a second one")
+        yield row.replace("\n", " ")
+        yield from repeat("", reader.line_num - 1)
+
+
+def _filled(row: str) -> list[str]:
+    """Without the empty cells at its end."""
+    return row.rstrip(_BLANK).split(GAP)
 
 
 def _fit(lines: list[str], separator: str) -> float:
     """The share of cells that are numbers when the lines are split so."""
     rows: list[list[str]] = []
     try:
-        for record in islice((record for record in _records(lines, separator) if record.text), _SAMPLE):
-            rows.append(record.text.split(GAP))
+        for row in islice((row for row in _rows(lines, separator) if row.strip(_BLANK)), _SAMPLE):
+            rows.append(_filled(row))
     except Refusal:
         if not rows:
             return 0.0
@@ -136,90 +131,98 @@ def _separator(lines: list[str], header: int | None) -> str:
     return best if fits[best] or not _fit(lines, " ") else " "
 
 
-def _header(records: list[_Record], choices: Choices, earlier: Earlier) -> Header:
+def _header(rows: list[str], filled: list[int], choices: Choices, earlier: Earlier) -> Header:
+    """`filled` indexes the rows that are not blank, and the result indexes `filled`."""
     if choices.header == NO_HEADER:
         return Header(None, 0)
     if choices.header is not None:
-        if records[0].line != choices.header:
+        if filled[0] + 1 != choices.header:
             raise Refusal(f"the header: got line {choices.header}, which is empty, expected the line with the names")
         return Header(0, 1)
 
-    def recurs(row: int, text: str) -> bool:
-        return any(text in record.text for record in islice(records, row + 1, None))
+    def recurs(top: int, text: str) -> bool:
+        return any(text in row for row in islice(rows, filled[top] + 1, None))
 
-    sample = records[:_SAMPLE]
-    rows, lines = [record.text.split(GAP) for record in sample], [record.line for record in sample]
-    return find_header(rows, lines, choices.label, earlier, recurs)
+    sample = filled[:_SAMPLE]
+    return find_header([_filled(rows[k]) for k in sample], [k + 1 for k in sample], choices.label, earlier, recurs)
 
 
-def _without_comments(records: list[_Record], width: int, is_settled: bool) -> tuple[list[_Record], list[Doubt]]:
+def _without_comments(
+    lines: list[str], rows: list[str], body: list[int], width: int, is_settled: bool
+) -> tuple[list[int], list[Doubt]]:
     """A line that starts with "# " is a comment, but one that has a row's cells could be a row with such a label."""
-    marked = [record for record in records if record.text.startswith("# ") or record.text == "#"]
+    marked = [k for k in body if rows[k][:1] == "#" and rows[k].rstrip(_BLANK)[:2] in ("# ", "#")]
     if not marked:
-        return records, []
-    full = [record for record in marked if record.width >= width > record.text.count(GAP) > 0]
-    unsure = [] if is_settled or len(marked) == len(records) else [record for record in full if not record.is_quoted]
-    skipped = {record.line for record in marked}.difference(record.line for record in full)
-    skipped.update(record.line for record in unsure)
+        return body, []
+    full = [k for k in marked if rows[k].count(GAP) + 1 >= width >= len(_filled(rows[k])) > 1]
+    unsure = [] if is_settled or len(marked) == len(body) else [k for k in full if lines[k][0] != '"']
+    skipped = set(marked).difference(full).union(unsure)
     doubts = [
         Doubt(
-            f"skipping {len(unsure):,} line(s) that start with '# ', from line {record.line}, though they have the "
-            "cells of a row; to read them as rows, give the header's line (--header LINE, or --header none)"
+            f"skipping {len(unsure):,} line(s) that start with '# ', from line {k + 1}, though they have the cells "
+            "of a row; to read them as rows, give the header's line (--header LINE, or --header none)"
         )
-        for record in unsure[:1]
+        for k in unsure[:1]
     ]
-    return [record for record in records if record.line not in skipped], doubts
+    return [k for k in body if k not in skipped], doubts
 
 
-def _of_width(records: list[_Record], width: int, separator: str) -> list[str]:
+def _of_width(rows: list[str], numbers: list[int], width: int, separator: str) -> list[str]:
+    gaps = list(map(str.count, rows, repeat(GAP)))
     # A column at the end may be left out all the way down, as the labels of a test file are.
-    least = min(width, max(record.width for record in records))
-    rows = []
-    for line, text, written, _ in records:
+    least = min(width - 1, max(gaps))
+    for k in [k for k, count in enumerate(gaps) if count != width - 1]:
+        text = rows[k].rstrip(_BLANK)
         filled = text.count(GAP) + 1
-        if filled > width or (written < least and text):
+        if filled > width or (gaps[k] < least and text):
             hint = "; a decimal comma needs quotes or another separator" * (separator == "," and filled > width)
-            raise Refusal(f"line {line}: got {filled:,} cell{'s' * (filled > 1)}, expected {width:,}{hint}")
-        rows.append(text + GAP * (width - filled))
+            raise Refusal(f"line {numbers[k]}: got {filled:,} cell{'s' * (filled > 1)}, expected {width:,}{hint}")
+        rows[k] = text + GAP * (width - filled)
     return rows
+
+
+def _width_without_header(rows: list[str], usual: int, to_predict: bool) -> int:
+    """The last cell may be empty in most rows, or in all rows to predict."""
+    if len(gaps := set(map(str.count, rows, repeat(GAP)))) != 1 or gaps == {usual - 1}:
+        return usual
+    return gaps.pop() + 1 if to_predict else max(row.rstrip(_BLANK).count(GAP) for row in rows) + 1
 
 
 def read_grid(path: Path, choices: Choices, earlier: Earlier, report: Report, *, to_predict: bool = False) -> Grid:
     """With `to_predict`, one column is enough, and a row of empty cells counts unless only such rows follow it."""
     lines = _read_lines(path)
-    if choices.header is not None and choices.header > len(lines):
-        raise Refusal(f"the header: got line {choices.header}, expected one of the file's {len(lines):,}")
     separator = _separator(lines, choices.header)
-    every = list(_records(lines, separator))
-    del lines
-    records = [record for record in every if record.text]
-    sample = [record.text.split(GAP) for record in records[:_SAMPLE]]
+    rows = list(_rows(lines, separator))
+    filled = [k for k, row in enumerate(rows) if row.lstrip(_BLANK)]
+    sample = [_filled(rows[k]) for k in filled[:_SAMPLE]]
+    if not sample and choices.header:
+        raise Refusal(
+            f"the header: got line {choices.header}, and nothing from there on, expected the line with the names"
+        )
     if not sample or (max(map(len, sample)) < 2 and not to_predict):
-        got = f"one column, {shown(sample[0][0])} on line {records[0].line}" if sample else "an empty file"
+        got = f"one column, {shown(sample[0][0])} on line {filled[0] + 1}" if sample else "an empty file"
         raise Refusal(f"got {got}; expected features and a label, separated by commas, semicolons, tabs or spaces")
-    header, first, doubt = _header(records, choices, earlier)
-    if 0 < (top := first if header is None else header) < len(records):
-        report(f"{path}: skipping what is above line {records[top].line}: {shown(sample[0][0])}")
-    names, width = None, usual_width(sample)
-    if header is not None:
-        # NumPy's savetxt puts "# " before a header.
-        text = records[header].text.removeprefix("#" + (GAP if separator == " " else " "))
-        names = [" ".join(name.split()) for name in text.split(GAP)]
-        width = len(names)
-    elif len({record.width for record in islice(records, first, None)}) == 1:
-        # The last cell may be empty in most rows, or in all rows to predict.
-        width = records[-1].width if to_predict else max(record.text.count(GAP) for record in records[first:]) + 1
-    if to_predict and first < len(records):
-        start, end = records[top].line + (header is not None), records[-1].line
-        if every[-1].line > end:
-            report(f"{path}: skipping the rows after line {end}, which are empty")
-        records = [record for record in every if start <= record.line <= end]
+    header, first, doubt = _header(rows, filled, choices, earlier)
+    if 0 < (top := first if header is None else header) < len(filled):
+        report(f"{path}: skipping what is above line {filled[top] + 1}: {shown(sample[0][0])}")
+    names, body = None, filled[first:]
+    if header is None:
+        width = _width_without_header([rows[k] for k in body], usual_width(sample), to_predict)
     else:
-        records = records[first:]
-    records, doubts = _without_comments(records, width, (choices.header, earlier.header) != (None, None))
-    if not records:
+        # NumPy's savetxt puts "# " before a header.
+        text = rows[filled[header]].removeprefix("#" + (GAP if separator == " " else " "))
+        names = [" ".join(name.split()) for name in _filled(text)]
+        width = len(names)
+    if to_predict and body:
+        start, end = filled[top] + (header is not None), body[-1] + 1
+        if any(GAP in row or line == '""' for line, row in zip(lines[end:], rows[end:])):
+            report(f"warning: {path}: skipping the rows after line {end}, since all their cells are empty")
+        body = [k for k in range(start, end) if GAP in rows[k] or rows[k].strip(_BLANK) or lines[k] == '""']
+    body, doubts = _without_comments(lines, rows, body, width, (choices.header, earlier.header) != (None, None))
+    del lines
+    if not body:
         hint = "; if its only line is a row, say so (--header none)" * (len(sample) == 1 and choices.header is None)
         raise Refusal(f"found no rows of numbers, expected features and a label on each line{hint}")
-    rows, numbers = _of_width(records, width, separator), [record.line for record in records]
-    doubts = [doubt, *doubts] if doubt else doubts
+    numbers, doubts = [k + 1 for k in body], [doubt, *doubts] if doubt else doubts
+    rows = _of_width([rows[k] for k in body], numbers, width, separator)
     return Grid(names, width, rows, numbers, separator, choices.decimal, earlier.decimal, tuple(doubts))

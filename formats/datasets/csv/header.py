@@ -65,21 +65,25 @@ def _guess(rows: list[list[str]]) -> Header:
 
     first = next((k for k, row in enumerate(rows) if is_data(row)), len(rows))
     above = [k for k in range(first) if 2 * sum(bool(cell.strip()) for cell in rows[k]) > width]
-    if not numeric and above:
-        row = next((k for k in above if len(rows[k]) >= width), above[0])
+    if above and not any(is_number(cell) for row in usual for cell in row):
+        # In a table of words any row could pass for the header, and a class may be called "target".
+        full = [k for k in above if len(rows[k]) >= width]
+        row = ([k for k in full if not rows[k][0].startswith("#")] or full or above)[0]
         return Header(row, row + 1)
+
+    def has_names(row: list[str]) -> bool:
+        return not all(is_missing(row[column]) or is_number(row[column]) for column in numeric if column < len(row))
+
     # A row of data may lack its numbers, and a header has something in their place.
-    above = [
-        k
-        for k in above
-        if not all(is_missing(rows[k][c]) or is_number(rows[k][c]) for c in numeric if c < len(rows[k]))
-    ] or above
+    above = [k for k in above if has_names(rows[k])] or above
     named = [k for k in above if any(cell.strip().lower() in LABEL_NAMES for cell in rows[k])]
     if not named and first < len(rows) and _is_header_of_numbers(rows[first], rows[first + 1 :]):
         return Header(first, first + 1)
     if not above:
         return Header(None, first)
     row = (named or [k for k in above if len(rows[k]) >= width] or above)[-1]
+    if first == len(rows) and not named:
+        row = above[0]
     return Header(row, row + 1)
 
 
