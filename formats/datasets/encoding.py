@@ -75,6 +75,10 @@ class Encoding:
     #: The label, if it is a quantity.
     quantity: Number | None = None
 
+    def __post_init__(self) -> None:
+        if not self.columns:
+            raise ValueError("got no columns, expected at least one")
+
     @cached_property
     def numbers(self) -> Array:
         return np.flatnonzero([isinstance(column, Number) for column in self.columns])

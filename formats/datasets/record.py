@@ -6,6 +6,7 @@ import dataclasses
 import types
 import typing
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -19,6 +20,7 @@ from .features import is_checksum
 from .samples import Report
 from .seen import Scale, Split
 
+TABLE = "table_encoding"
 #: The keys that serve only warnings and files without a header, and that may be left out where space is short.
 DISPENSABLE = ("layout", "scale", "split")
 
@@ -48,7 +50,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Record:
-    """Empty for a model that is yet to be trained. The fields have the names of the metadata's keys."""
+    """Empty for a model that is yet to be trained."""
 
     labels: list[str] | None = None
     #: As `features.recorded` gives them.
@@ -62,14 +64,14 @@ class Record:
 
     @classmethod
     def of(cls, metadata: Mapping[str, Any], labels: Any) -> Record:
-        """A user's own archive may have other things under these keys, so only a table must be well-formed."""
-        found = {}
-        for key, kind in (("table", Encoding), ("layout", Layout), ("scale", Scale), ("split", Split)):
-            try:
+        try:
+            found = {"table": _built(Encoding | None, metadata.get(TABLE))}
+        except ValueError as error:
+            raise Refusal(f"its metadata's {TABLE!r} is damaged: {error}") from None
+        for key, kind in zip(DISPENSABLE, (Layout, Scale, Split)):
+            # A user's own archive may have something else under these keys.
+            with suppress(ValueError):
                 found[key] = _built(kind, metadata.get(key))
-            except ValueError as error:
-                if key == "table" and isinstance(metadata.get(key), dict) and "quantity" in metadata[key]:
-                    raise Refusal(f"its metadata's 'table' is damaged: {error}") from None
         choice, divisor = metadata.get("label_column"), metadata.get("divisor")
         return cls(
             _names(labels or metadata.get("labels")),
@@ -108,7 +110,7 @@ class Record:
         )
 
     def metadata(self) -> dict[str, Any]:
-        parts = {key: getattr(self, key) for key in ("table", *DISPENSABLE)}
+        parts = {TABLE: self.table} | {key: getattr(self, key) for key in DISPENSABLE}
         stored = {key: dataclasses.asdict(part) for key, part in parts.items() if part is not None}
         return ({"features": self.features} if self.features else {}) | stored
 

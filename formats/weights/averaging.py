@@ -28,8 +28,8 @@ _OVERRIDE = "give weights (--weights or --plain) to ignore the counts"
 _EXAMPLES = "examples"
 #: Keys of the session's section, and of the metadata, that hold for the average though only some files state them.
 _OF_NETWORK = ("network", "loss", "input_shape", "input_size", "output_size")
-_OF_DATA = ("labels", "features", "label_column", "holdout", "divisor", "table")
-_MUST_AGREE = ("network", "loss", "labels", "features", "table", GOCUNETS)
+_OF_DATA = ("labels", "features", "label_column", "holdout", "divisor", "table_encoding")
+_MUST_AGREE = ("network", "loss", "labels", "features", "table_encoding", GOCUNETS)
 #: Metadata that would be false of the average even where all files agree.
 _OF_ONE_RUN = (_EXAMPLES, "test_loss", "test_acc", "test_r2", "run")
 

@@ -69,7 +69,7 @@ MODELS = {"mlp": mlp, "cnn": cnn, "table": table.table}
 LAYERS = {
     "mlp": ("fc1", "fc2", "fc3"),
     "cnn": ("conv1", "conv2", "fc1", "fc2"),
-    "table": ("hidden1", "hidden2", "output"),
+    "table": ("table_fc1", "table_fc2", "table_fc3"),
 }
 
 

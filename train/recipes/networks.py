@@ -84,7 +84,8 @@ class Blueprint:
         if not (described := [file for file in (weights, network) if isinstance(file, Weights)]):
             return cls(network, None, Record())
         first, labels = described[0], next((file.record.labels for file in described if file.record.labels), None)
-        if first.record.table is None and (network == "table" or described[-1].record.table):
+        needs_encoding = "table" in (network, model_with(first.shapes)) or described[-1].record.table
+        if needs_encoding and first.record.table is None:
             # Fitting it afresh on other rows would give the weights inputs that they were not trained on.
             raise ValueError(
                 f"{first.path!r}: got weights with no record of how a table's columns became inputs, expected a file "

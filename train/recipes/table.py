@@ -27,13 +27,13 @@ _OF_CLASSES, _OF_QUANTITY = _Decay(75.0, 3.0), _Decay(200.0, 6.0)
 
 
 def table(sample: Shape, outputs: int, device: Device) -> tuple[Layer, Shape]:
-    """It gives a score for each class, or the standardised quantity."""
+    """It gives a score for each class, or the standardised quantity. Its names tell that it needs an encoding."""
     model = Sequential(
-        hidden1=Linear(math.prod(sample), _WIDTH, device=device),
+        table_fc1=Linear(math.prod(sample), _WIDTH, device=device),
         relu1=ReLU(),
-        hidden2=Linear(_WIDTH, _WIDTH, device=device),
+        table_fc2=Linear(_WIDTH, _WIDTH, device=device),
         relu2=ReLU(),
-        output=Linear(_WIDTH, outputs, device=device),
+        table_fc3=Linear(_WIDTH, outputs, device=device),
     )
     return model, sample
 

@@ -21,7 +21,7 @@ from .columns import Column, columns_of
 from .fitting import find_label, fit
 from .grid import Grid
 from .matching import in_test_file, locate, read_test_grid
-from .roles import Chosen, Roles, check_last_row, label_cells, place_of_labels
+from .roles import Chosen, Roles, check_last_row, label_cells, named_labels, place_of_labels
 
 
 class Table(NamedTuple):
@@ -94,6 +94,12 @@ def _present(cells: list[str]) -> Array:
 
 def _as_trained(path: Path, grid: Grid, chosen: Chosen, trained: Record, encoding: Encoding, report: Report) -> Roles:
     label, features = locate(grid, trained.names, trained.layout, chosen.label, path, report)
+    if label is None and trained.layout is None:
+        # An average of models whose files differed has no layout.
+        named = (
+            grid.named([encoding.quantity.name])[0] if encoding.quantity else named_labels(grid, frozenset(features))
+        )
+        label = named[0] if len(named) == 1 else None
     if label is None:
         name = f" {shown(trained.layout.label_name)}" if trained.layout and trained.layout.label_name else ""
         raise Refusal(f"got no label column{name}; name it (--label-column), or give such rows to `tercet predict`")
