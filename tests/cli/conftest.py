@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+from tercet.devices import registry
 from tercet.train.step import TrainingStep
 from tests.backends import open_backend
 from tests.cli.training import Command, write_data
@@ -49,3 +50,14 @@ def interrupt(command, monkeypatch, ctrl_c):
         assert "--resume continues" in command.log and not command.out
 
     return run
+
+
+@pytest.fixture
+def name_of(monkeypatch):
+    """Makes any device one that `--device` can name."""
+
+    def register(device):
+        monkeypatch.setitem(registry._opened, ("tested", 0), device)
+        return "tested"
+
+    return register

@@ -32,17 +32,6 @@ def options(run):
     return f"{flags} --optimizer adam --lr {runs.RATE} --batch-size {runs.BATCH} --reproducible --seed 0"
 
 
-@pytest.fixture
-def name_of(monkeypatch):
-    """Makes any device one that `--device` can name."""
-
-    def register(device):
-        monkeypatch.setitem(registry._opened, ("tested", 0), device)
-        return "tested"
-
-    return register
-
-
 @each_run
 def test_the_printed_checksum_is_that_of_the_saved_weights(command, run):
     assert command.status(f"train out.npz {options(run)}") == 0

@@ -237,3 +237,51 @@ def test_a_test_files_columns_are_matched_by_name(tmp_path):
     (tmp_path / "test.csv").write_text("length,label\n1,red\n")
     with pytest.raises(ValueError, match=r"test\.csv: got no column 'weight'"):
         read_dataset(tmp_path)
+
+
+MEASURED = "".join(f"{k / 4},{k % 7},{k / 3:.2f},{k % 5},{k % 2}\n" for k in range(12))
+VARIETIES = "".join(f"{k / 4},{k % 7},{k / 3:.2f},{'ab'[k % 2]}\n" for k in range(12))
+#: The text, the rows that are read with a warning, and those with each setting of the header.
+DOUBTS = {
+    "a row that counts": (
+        "1,2,3,4,5\n" + MEASURED.replace(",0\n", ",5\n").replace(",1\n", ",4\n"),
+        12,
+        {1: 12, "none": 13},
+    ),
+    "a header of numbers": ("400,410,420,variety\n" + VARIETIES, 13, {1: 12, "none": 13}),
+    "labels like comments": ("label,a\n" + "# 1,0.5\nplain,2\nother,3\n" * 4, 8, {1: 12}),
+}
+
+
+@pytest.mark.parametrize("case", DOUBTS)
+def test_a_doubt_is_named_with_the_flag_that_settles_it(case, read):
+    text, guessed, settled = DOUBTS[case]
+    with pytest.warns(UserWarning, match=r"data\.csv: .*line [12].*--header none"):
+        assert len(read(text).train_y) == guessed
+    assert {header: len(read(text, header=header).train_y) for header in settled} == settled
+
+
+def test_what_leaves_no_doubt_needs_no_flag(read):
+    assert len(read(DOUBTS["a header of numbers"][0], label_column="variety").train_y) == 12
+    assert read('label,a\n"# 1",0.5\n# a comment\nplain,2\n').labels == ("# 1", "plain")
+    assert read("label,a\n# 1,0.5\n# 2,2\n").labels == ("# 1", "# 2")
+
+
+def test_the_header_may_be_far_down_and_the_decimal_mark_chosen(read):
+    text = "a, b, c\n" * 100 + "a;label\n7;x\n1.234;z\n"
+    assert read(text, header=101, decimal="comma").train_x.tolist() == [[7], [1234]]
+    assert read(text, header=101, decimal="point").train_x[1] == np.float32(1.234)
+    for options in ({"header": 0}, {"header": True}, {"decimal": ","}):
+        with pytest.raises(ValueError, match=f"{next(iter(options))}: got"):
+            read(text, **options)
+
+
+@pytest.mark.parametrize("name", ["", "Unnamed: 0.1", "RowNumber"])
+def test_the_number_of_a_row_is_no_feature_even_with_a_repeat(name, read):
+    data = read("".join(f"{first},{line}\n" for first, line in zip([name, 0, 1, 1, 2], LINES)))
+    np.testing.assert_array_equal(data.train_x, X)
+
+
+def test_a_first_row_with_gaps_is_not_taken_for_the_header(read):
+    with pytest.raises(ValueError, match=r"line 2, column 1 \('a'\): got 'NA'"):
+        read("a,b,kind\nNA,?,rare\n" + "1.5,2,x\n2.5,3,z\n" * 3)

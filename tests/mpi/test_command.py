@@ -10,6 +10,7 @@ import pytest
 import tercet
 from tercet import cli
 from tests.backends import need, open_backend
+from tests.cli.tables import PRICES, QUICK, birds, write
 from tests.cli.training import DATA, STEPS, bits, write_data
 from tests.processes import TIMEOUT_SECONDS
 from tests.ranks import mpiexec, start_job, wait_for
@@ -75,6 +76,14 @@ def test_a_reproducible_run_says_that_its_bits_depend_on_the_ranks(unstopped):
     job = train(2, f"out.safetensors {RUN} --reproducible")
     assert job.stderr.count("reproducible only with 2 ranks") == 1
     assert bits("out.safetensors") == unstopped[1]
+
+
+def test_ranks_train_a_tables_regression_as_one_process_does(capsys):
+    write("birds.csv", birds())
+    job = train(2, line := f"{PRICES} {QUICK} --json")
+    assert job.returncode == 0 and job.stderr.count("Baseline") == 1, job.stderr
+    assert cli.main(f"train {line}".split()) == 0
+    assert json.loads(job.stdout)["r2"] == pytest.approx(json.loads(capsys.readouterr().out)["r2"], rel=1e-3)
 
 
 def test_a_split_trained_by_ranks_is_what_one_process_trains(capsys):

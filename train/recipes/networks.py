@@ -100,8 +100,11 @@ class Blueprint:
         """The number of values in a sample, where the files tell."""
         if isinstance(self.network, Weights):
             return (self.network.sample and math.prod(self.network.sample)) or None
-        shape = self.weights.shapes.get("fc1.weight", ()) if self.weights and self.network == "mlp" else ()
-        return shape[1] if len(shape) == 2 else None
+        if self.weights is None or self.network != "mlp":
+            return None
+        # gocunets JSON has positions for names.
+        first = self.weights.shapes.get("fc1.weight") or next(iter(self.weights.shapes.values()), ())
+        return math.prod(first[1:]) if len(first) > 1 else None
 
     def build(self, sample: Shape, classes: int, record: Record, seed: int, device: Device, data: str) -> Network:
         """With the files' weights, or else fresh ones. `record` is that of the data."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,9 @@ def run(
     record = blueprint.record
     x, divisor, name = read_inputs(data, choices, record, blueprint.inputs, report)
     examples = Examples(x, x[:0], divisor, record.table)
-    network = blueprint.build(examples.sample, 1, record, 0, device, name)
+    # Weights that have only positions for names end with the last layer's bias.
+    last = [(), *(blueprint.weights.shapes.values() if blueprint.weights else ())][-1]
+    network = blueprint.build(examples.sample, math.prod(last) or 1, record, 0, device, name)
     is_classifier = isinstance(network.loss, NLLLoss)
     if not (is_classifier or (isinstance(network.loss, REGRESSION_LOSSES) and network.outputs == 1)):
         raise ValueError(
@@ -57,6 +60,8 @@ def run(
             "check that row, and see `tercet inspect`"
         )
     if is_classifier:
+        if not record.labels:
+            report(f"{file!r} does not name its classes, so they are numbered from 0")
         labels = labels_for(network.outputs, record.labels or (), repr(file), file)
         return _as_array(labels)[best], values.astype(np.float32)
     return (values if record.quantity is None else record.quantity.restored(values)), None

@@ -6,8 +6,10 @@ import codecs
 import csv
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice, repeat
 from pathlib import Path
+from typing import NamedTuple
 
 from ....matrix.io.names import shown
 from ...io.refusal import Refusal
@@ -103,19 +105,26 @@ def _filled(row: str) -> list[str]:
     return row.rstrip(_BLANK).split(GAP)
 
 
-def _fit(lines: list[str], separator: str) -> float:
-    """The share of cells that are numbers when the lines are split so."""
-    rows: list[list[str]] = []
-    try:
-        for row in islice((row for row in _rows(lines, separator) if row.strip(_BLANK)), _SAMPLE):
-            rows.append(_filled(row))
-    except Refusal:
-        if not rows:
-            return 0.0
-    if not rows or (width := usual_width(rows)) < 2:
-        return 0.0
+class _Fit(NamedTuple):
+    #: The share of cells that are numbers.
+    numbers: float = 0.0
+    width: int = 0
+    #: Whether every row, the header too, has that many cells.
+    is_even: bool = False
+
+
+def _fit(lines: list[str], separator: str) -> _Fit:
+    texts: list[str] = []
+    with suppress(Refusal):
+        for text in islice((row for row in _rows(lines, separator) if row.strip(_BLANK)), _SAMPLE):
+            texts.append(text)
+    if not (rows := list(map(_filled, texts))) or max(map(len, rows)) < 2:
+        return _Fit()
+    is_even = len(texts) > 1 and len({text.count(GAP) for text in texts}) == 1
+    if (width := usual_width(rows)) < 2:
+        return _Fit(0.0, texts[0].count(GAP) + 1, is_even)
     cells = [cell for row in rows if len(row) == width for cell in row[:_SAMPLE] if cell.strip()]
-    return (sum(map(is_number, cells)) + 0.5) / len(cells)
+    return _Fit((sum(map(is_number, cells)) + 0.5) / len(cells), width, is_even)
 
 
 def _separator(lines: list[str], header: int | None) -> str:
@@ -127,8 +136,12 @@ def _separator(lines: list[str], header: int | None) -> str:
         return said[1]
     fits = {separator: _fit(lines, separator) for separator in _SEPARATORS}
     # Commas are in numbers too, so they and spaces count only when nothing else splits the lines as well.
-    best = max(fits, key=lambda separator: fits[separator] / (2 if separator == "," else 1))
-    return best if fits[best] or not _fit(lines, " ") else " "
+    best = max(fits, key=lambda separator: fits[separator].numbers / (2 if separator == "," else 1))
+    for other, fit in fits.items():
+        # In a table of mostly words, the numbers say little.
+        if fit.is_even and fit.width >= fits[best].width and not fits[best].is_even:
+            return other
+    return best if fits[best].numbers or not _fit(lines, " ").numbers else " "
 
 
 def _header(rows: list[str], filled: list[int], choices: Choices, earlier: Earlier) -> Header:

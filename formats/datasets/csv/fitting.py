@@ -70,6 +70,7 @@ def find_label(grid: Grid, chosen: Chosen) -> int:
     every, wanted = np.ones(len(sample.rows), bool), [k for k in range(grid.width) if k not in chosen.dropped]
     roles = {k: _role(sample, k, column, every, chosen) for k, column in columns_of(sample, wanted).items()}
     texts = [k for k, role in roles.items() if isinstance(role, Category)]
+    texts = [k for k in texts if k not in chosen.categories] or texts
     used = [k for k, role in roles.items() if role in (_NUMBER, _COUNTS) or isinstance(role, Category)]
     used = used[1:] if used and roles[used[0]] == _COUNTS else used
     if not used or texts == used[-1:]:
@@ -101,11 +102,15 @@ def fit(grid: Grid, columns: Mapping[int, Column], label: int, rows: Array, chos
         roles = {k: _NUMBER if role == _COUNTS else role for k, role in roles.items()}
     is_numeric = label in chosen.numbers or (label not in chosen.categories and columns[label].holds_numbers(rows))
     numeric = [k for k, role in roles.items() if role == _NUMBER]
-    style = decimal_mark(grid, numeric + [label] * is_numeric).style
+    mark = decimal_mark(grid, numeric + [label] * is_numeric)
+
+    def values_of(k: int) -> Array:
+        """Words are remarked on later, when the rows are encoded."""
+        return columns[k].numbers(mark, k in chosen.numbers, "", lambda text: None)
 
     quantity = None
     if is_numeric:
-        values = columns[label].values(style)
+        values = values_of(label)
         if np.isnan(values[rows]).all():
             raise Refusal(f"got no number in {grid.title(label)}, expected a quantity as the label")
         if label in chosen.numbers or _is_quantity(values[rows]):
@@ -114,7 +119,7 @@ def fit(grid: Grid, columns: Mapping[int, Column], label: int, rows: Array, chos
 
     fitted: dict[int, Number | Category | str] = dict(roles)
     for k in numeric:
-        if np.isnan(values := columns[k].values(style)[rows]).all():
+        if np.isnan(values := values_of(k)[rows]).all():
             fitted[k] = "which holds no numbers"
         elif values.min() == values.max() and k not in chosen.numbers:
             fitted[k] = _CONSTANT
