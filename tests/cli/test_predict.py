@@ -93,6 +93,12 @@ def test_a_row_of_empty_cells_keeps_its_place(command, kinds):
     assert [first, second] == kinds[1:3] and empty == again
 
 
+def test_a_column_with_no_values_is_pointed_out(command, kinds):
+    write("other.csv", [row | {"depth": ""} for row in NEW])
+    predicted(command, "kinds.safetensors --data other.csv")
+    assert "every cell is missing in column 3 ('depth')" in command.log
+
+
 def test_one_column_is_enough(command):
     write("line.csv", [{"x": k / 4, "target": k / 2} for k in range(60)])
     command("train out.npz --data line.csv")

@@ -39,6 +39,10 @@ class Column:
         self._has_marks = "," in text or "." in text
         self._values: dict[int, Array] = {}
 
+    @property
+    def title(self) -> str:
+        return self._grid.title(self._index)
+
     def cells(self) -> list[str]:
         return self._text.split(GAP)
 
@@ -59,7 +63,7 @@ class Column:
         )
 
     def is_empty(self, rows: Array) -> bool:
-        return bool(np.isnan(self.values()[rows]).all()) and all(map(is_missing, compress(self.cells(), rows.tolist())))
+        return all(map(is_missing, compress(self.cells(), rows.tolist())))
 
     def holds_numbers(self, rows: Array) -> bool:
         is_read = ~np.isnan(values := self.values())

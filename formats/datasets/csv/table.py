@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ....kernels.dtypes import Array
-from ....matrix.io.names import shown
+from ....matrix.io.names import listed, shown
 from ...io.refusal import Refusal, naming
 from ..choices import Choices
 from ..dataset import held_out_rows
@@ -57,6 +57,9 @@ def encoded(
         else column.codes(own.levels, owner, report if is_new else None)
         for column, own in zip(columns, encoding.columns)
     ]
+    every = np.ones(len(parts[0]), bool)
+    if is_new and (empty := [column for column in columns if len(parts[0]) > 1 and column.is_empty(every)]):
+        report(f"warning: {owner}: every cell is missing in {listed((column.title for column in empty), str)}")
     return np.stack(parts, axis=1)
 
 
