@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from ..devices import Device
 from ..formats.datasets.labelled import Kind, read_labelled
 from ..formats.datasets.record import Record
+from ..formats.datasets.seen import Split
 from ..nn import Layer, Loss, NLLLoss
 from ..train.mpi.shutdown import rank_of_process
 from ..train.recipes.batches import Examples
@@ -48,8 +49,7 @@ def _kind(blueprint: Blueprint) -> Kind:
     return "table" if blueprint.network == "table" or blueprint.record.table else "numbers"
 
 
-def _compare(trained: Record, record: Record, test: Examples, owner: str, data: str, only_scores: bool) -> None:
-    """Says what makes the score of a trained model on this data misleading."""
+def _check_scale(trained: Record, test: Examples, owner: str, data: str) -> None:
     if trained.divisor not in (None, test.divisor):
         # The values decide whether they are pixels, so one fraction or 256 in another file changes the scale.
         report(
@@ -58,11 +58,12 @@ def _compare(trained: Record, record: Record, test: Examples, owner: str, data: 
         )
     else:
         trained.check_scale(test.x, test.divisor, owner, repr(data), report)
-    if trained.split is None or (split := record.split) is None:
-        return
-    if why := trained.split.leak(split, len(test.y)):
+
+
+def _check_split(earlier: Split, split: Split, scored: int, owner: str, data: str, only_scores: bool) -> None:
+    if why := earlier.leak(split, scored):
         report(f"warning: {data!r} {why}, so the score is too high: it counts rows that {owner} was trained on")
-    elif only_scores and split.held_out and split.any_order != trained.split.any_order:
+    elif only_scores and split.held_out and split.any_order != earlier.any_order:
         report(
             f"Note: {data!r} is not the file that {owner} was trained on; any rows from that file may be among "
             "those scored, and if there are none, --holdout 1 scores every row"
@@ -89,7 +90,11 @@ def prepare(settings: Settings, path: str | None, device: Device, *, only_scores
     if blueprint.weights is not None:
         owner = repr(blueprint.weights.path)
         labels = labels and labels_for(outputs, labels, owner, data)
-        _compare(trained, record, test, owner, data, only_scores)
+        earlier, split = trained.split, None if found.held is None else record.split
+        if not (earlier and split and earlier.any_order == split.any_order):
+            _check_scale(trained, test, owner, data)
+        if earlier and split:
+            _check_split(earlier, split, len(test.y), owner, data, only_scores)
     if blueprint.network is None and record.layout and not record.table and len(sample) == 1 and train.divisor == 1:
         report(
             "Note: mlp takes numbers as they are, and any label as a class; "

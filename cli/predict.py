@@ -45,7 +45,7 @@ def _text(prediction: Array, probability: Array | None) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings, out = options.fresh(options.given(arguments)), arguments.output
+    settings, out = options.fresh(options.given(arguments)), None if arguments.output == "-" else arguments.output
     device, data = device_for(arguments.device, settings.reproducible), sources.file_to_predict(settings.data, report)
     if out is not None and os.path.isfile(out):
         for what, path in (("the data", data), ("the model", arguments.file), ("the model", settings.model)):

@@ -38,7 +38,8 @@ class Labelled(NamedTuple):
     def summarised(self) -> Record:
         """The record with the split and the scale, which take a pass over the data."""
         data = self.dataset
-        split = None if self.held is None else Split.of(data.train_x, data.test_x, self.held)
+        held = np.zeros(len(data.train_x), bool) if self.held is None else self.held
+        split = Split.of(data.train_x, data.test_x[: held.sum()], held)
         return replace(self.record, split=split, scale=self.record.scale_of(data.train_x, data.divisor))
 
 

@@ -27,15 +27,18 @@ DISPENSABLE = ("layout", "scale", "split")
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a CSV file had its columns, counted from 0, and what the user said about it."""
+    """Where a CSV file had its columns, counted from 0, and how it was read."""
 
     width: int
     label: int
     label_name: str | None
     left_out: tuple[int, ...]
-    dropped: tuple[str, ...] = ()
-    header: int | None = None
-    decimal: str | None = None
+    separator: str
+    #: As a cell or the user settled it.
+    decimal: str | None
+    #: As the user chose them.
+    dropped: tuple[str, ...]
+    header: int | None
 
     def __post_init__(self) -> None:
         check_decimal(self.decimal, "decimal")

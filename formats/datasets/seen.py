@@ -79,6 +79,6 @@ class Scale:
             spread[:] = 1
         # Rows of one class vary less than all do, so a narrow spread must be more widespread to count.
         outside, narrow = (shift > 2 + 4 / math.sqrt(later.rows)) | (spread > 3), (spread > 0) & (spread < 1 / 3)
-        found = (shift > 100) | (narrow & (spread < 1 / 300))
+        found = (shift > 10) | (spread > 10) | (narrow & (spread < 1 / 300))
         found |= outside if outside.mean() >= 0.5 else narrow if narrow.mean() > 0.75 else False
         return list(map(int, varied[found]))

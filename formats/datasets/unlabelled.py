@@ -17,7 +17,7 @@ from ..io.streams import is_path
 from . import arrays, features, idx, sources
 from .choices import Choices
 from .csv import numeric, table
-from .csv.cells import numbers
+from .csv.cells import decimal_mark, numbers
 from .csv.columns import columns_of
 from .csv.delimited import read_grid
 from .csv.grid import GAP, Grid
@@ -50,7 +50,7 @@ def _read_file(path: Path, choices: Choices, trained: Record, report: Report) ->
         return arrays.read_inputs(path, report)
     if found != "csv":
         return idx.read_array(path) if found == "idx" else _read_npy(path)
-    grid = read_grid(path, choices, earlier_of(trained), report, to_predict=True)
+    grid = read_grid(path, choices, earlier_of(trained, to_predict=True), report, to_predict=True)
     table.settle_doubts(grid, path, report)
     return grid
 
@@ -65,15 +65,27 @@ def _grid_of(names: list[str] | None, columns: list[Array], choices: Choices) ->
     return Grid(names, len(columns), rows, range(len(rows)), decimal=choices.decimal, unit="index")
 
 
-def _in_memory(data: Any, choices: Choices, is_table: bool) -> Grid | Array:
+def _as_array(values: Any) -> Array:
+    """Floats keep their dtype and dates their own library's spelling, so that both print as in a file."""
+    kind = getattr(getattr(values, "dtype", None), "kind", "O")
+    if np.ma.isMaskedArray(values):
+        return np.where(
+            np.ma.getmaskarray(values), np.nan, values.data if kind in "biuf" else values.data.astype(object)
+        )
+    return np.asarray(values.astype(str) if kind == "M" else values, None if kind in "biuf" else object)
+
+
+def _in_memory(data: Any, choices: Choices, trained: Record) -> Grid | Array:
     if isinstance(data, Mapping) or hasattr(data, "columns"):
         keys = list(data if isinstance(data, Mapping) else data.columns)
-        columns = [np.atleast_1d(np.asarray(data[key], object)) for key in keys]
-        return _grid_of([" ".join(str(key).split()) for key in keys], columns, choices)
+        names = [" ".join(str(key).split()) for key in keys]
+        # A data frame numbers the columns that have no names.
+        is_unnamed = keys == list(range(len(keys))) and not (trained.names and set(trained.names) <= set(names))
+        return _grid_of(None if is_unnamed else names, [np.atleast_1d(_as_array(data[key])) for key in keys], choices)
     if not (isinstance(data, list | tuple) or hasattr(data, "__array__")):
         raise TypeError(f"data: got {type(data).__name__}, expected a path, an array, or columns by name")
     try:
-        return np.asarray(data, object) if is_table and isinstance(data, list | tuple) else np.asarray(data)
+        return _as_array(data) if trained.table or np.ma.isMaskedArray(data) else np.asarray(data)
     except ValueError:
         raise Refusal("got rows of different lengths, expected one length") from None
 
@@ -107,9 +119,11 @@ def _features(
     if 2 * len(pixels) > grid.width and not (trained.features or trained.table):
         found = numeric.in_pixel_order(grid, pixels)
     elif trained.layout or trained.table or (trained.names and grid.names):
-        found = locate(grid, trained.names, trained.layout, label, name, report)[1]
+        found = locate(grid, trained, label, name, report)[1]
     elif not (found := _without_layout(grid, label, trained, inputs)):
         raise Refusal("got no columns of features, expected those that the model was trained on")
+    elif grid.names and not trained.features and numeric.are_pixels(grid, found) is False:
+        report(f"warning: {name}: the model does not name its features, so the columns are taken by position")
     if trained.features and not trained.names and grid.names:
         own = features.recorded([grid.names[k] for k in found])
         if own != trained.features:
@@ -139,9 +153,7 @@ def read_inputs(data: Any, choices: Choices, trained: Record, inputs: int | None
     path = sources.file_to_predict(os.fspath(data), report) if is_path(data) else None
     name, encoding = "data" if path is None else str(path), trained.table
     with naming(name):
-        found = (
-            _in_memory(data, choices, bool(encoding)) if path is None else _read_file(path, choices, trained, report)
-        )
+        found = _in_memory(data, choices, trained) if path is None else _read_file(path, choices, trained, report)
         if not isinstance(found, Grid):
             if encoding is None:
                 return _scaled(checked_inputs(found, name), None, trained, name, report)
@@ -150,6 +162,12 @@ def read_inputs(data: Any, choices: Choices, trained: Record, inputs: int | None
             found = _grid_of(None, list(found.T), choices)
         wanted = _features(found, choices, trained, inputs, name, report)
         if encoding is None:
-            return _scaled(numbers(found, wanted), numeric.are_pixels(found, wanted), trained, name, report)
+            return _scaled(
+                numbers(found, wanted, decimal_mark(found, wanted)),
+                numeric.are_pixels(found, wanted),
+                trained,
+                name,
+                report,
+            )
         columns, mark = list(columns_of(found, wanted).values()), table.mark_of(found, wanted, encoding)
         return Inputs(table.encoded(columns, encoding, mark, name, report), 1.0, name)

@@ -25,7 +25,10 @@ def joined(sources: Mapping[str, str]) -> str:
     for suffix, source in sources.items():
         macros = set(_MACRO.findall(source))
         found = [*map("".join, _GLOBAL.findall(source)), *(f"as_{kind}" for kind in _BITCAST.findall(source))]
-        names = sorted({ENTRY, *found} - macros)
+        if both := macros.intersection(found):
+            # A function for one processor and a macro for another cannot be renamed by a macro.
+            source = re.sub(rf"\b({'|'.join(sorted(both))})\b", rf"\g<1>{suffix}", source)
+        names, macros = sorted({ENTRY, *found} - macros), {name + suffix * (name in both) for name in macros}
         parts += [*(f"#define {name} {name}{suffix}" for name in names), source]
         parts += [f"#undef {name}" for name in (*names, *sorted(macros - _COMPILERS_OWN))]
     return "\n".join(parts)

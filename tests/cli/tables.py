@@ -60,7 +60,7 @@ def by_hand(path, rows):
         numbers = [(own, row[own["name"]]) for own in columns if "mean" in own]
         x = [0 if cell in ("NA", "") else (cell - own["mean"]) / own["scale"] for own, cell in numbers]
         x += [cell in ("NA", "") for own, cell in numbers if own["indicator"]]
-        x += [row[own["name"]].lower() == level for own in columns for level in own.get("levels", ())]
+        x += [row[own["name"]] == level for own in columns for level in own.get("levels", ())]
         inputs.append(x)
     x, weights = np.array(inputs, np.float64), tercet.read_weights(path)
     for layer in "123":

@@ -35,12 +35,24 @@ def test_scoring_rows_that_were_trained_on(command, model):
     assert "--holdout 1 scores every row" in command.log
 
 
+def test_the_training_file_of_a_pair_is_recognised_too(command):
+    write("train.csv", rows := measurements())
+    write("test.csv", measurements(seed=1))
+    write("sorted.csv", rows[::-1])
+    command("train out.npz --data train.csv --epochs 1")
+    for data in ("train.csv", "sorted.csv"):
+        command(f"evaluate out.npz --data {data}")
+        assert ("warning" in command.log) == (data == "sorted.csv")
+
+
 RAW = {"mean": (5.8, 3.0, 750), "scale": (0.8, 0.4, 300)}
 GRAMS = {"mean": (5.8, 3.0, 750_000), "scale": (0.8, 0.4, 300_000)}
 
 
 @each_model
-@pytest.mark.parametrize(("first", "later"), [({}, RAW), (RAW, {}), (RAW, GRAMS), (GRAMS, RAW)])
+@pytest.mark.parametrize(
+    ("first", "later"), [({}, RAW), (RAW, {}), (RAW, GRAMS), (GRAMS, RAW), (RAW, RAW | {"mean": (58, 3.0, 750)})]
+)
 def test_data_on_another_scale(command, model, first, later):
     write("data.csv", measurements(**first))
     write("alike.csv", measurements(seed=1, **first))

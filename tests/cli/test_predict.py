@@ -155,9 +155,71 @@ def test_mlp_matches_columns_by_name_and_ignores_others(command):
     write("data.csv", birds(), ["id", "depth", "price", "kind"])
     command("train out.npz --data data.csv --epochs 1 --lr 1e-7")
     expected = mlp_by_hand("out.npz", np.array([[row["depth"], row["price"]] for row in NEW])).max(axis=1)
-    for names, header in ((NAMES[::-1], True), (["id", "depth", "price"], False), (["depth", "price"], False)):
+    for names, header in ((NAMES[::-1], True), (["id", "depth", "price", "kind"], False), (["depth", "price"], False)):
         write("new.csv", NEW, names, header=header)
         np.testing.assert_allclose(tercet.predict("out.npz", "new.csv").probability, expected, rtol=1e-4)
+
+
+def test_one_column_too_many_could_be_an_id_or_the_label(command):
+    write("data.csv", birds(), ["id", "depth", "price", "kind"])
+    command(f"train out.npz --data data.csv {QUICK}")
+    expected = tercet.predict("out.npz", "data.csv").probability
+    for names, column in ((["id", "depth", "price"], 1), (["depth", "price", "kind"], 3)):
+        rows = [[row[name] for name in names] for row in birds()]
+        with pytest.raises(ValueError, match="could be an id or the label"):
+            tercet.predict("out.npz", rows)
+        np.testing.assert_array_equal(tercet.predict("out.npz", rows, label_column=column).probability, expected)
+
+
+def test_no_row_is_lost_where_neither_file_has_a_header(command):
+    rows = [{"a": k / 7, "b": k % 5, "c": k % 3, "d": "xy"[k % 2], "e": k / 3} for k in range(40)]
+    write("data.csv", rows, header=False)
+    command(f"train out.npz --data data.csv --label-column 5 {QUICK}")
+    for first in ("1,,,x", "1,,,", "1,,2,y", "?,?,?,y"):
+        Path("new.csv").write_text(f"{first}\n1,2,0,x\n2,2,1,x\n")
+        assert len(tercet.predict("out.npz", "new.csv").prediction) == 3
+    write("words.csv", [{"a": "pq"[k % 2], "b": "rst"[k % 3], "c": "uv"[k % 2]} for k in range(40)], header=False)
+    assert "--header none" in command.error("train --data words.csv --label-column 3")
+    command(f"train out.npz --data words.csv --label-column 3 --header none {QUICK}")
+    Path("new.csv").write_text("p,r\nq,s\n")
+    assert len(tercet.predict("out.npz", "new.csv").prediction) == 2
+
+
+def test_the_training_files_decimal_mark_holds_for_a_file_like_it(command):
+    write("data.csv", [{"x": f"{300 * k},5", "z": k % 3, "target": k} for k in range(40)], delimiter="\t")
+    command(f"train out.npz --data data.csv {QUICK}")
+    for text, value in (("x\tz\n8.000\t1\n", 8000), ("x,z\n8.000,1\n", 8)):
+        Path("new.csv").write_text(text)
+        assert tercet.predict("out.npz", "new.csv").prediction == tercet.predict("out.npz", [[value, 1]]).prediction
+
+
+@pytest.mark.parametrize(
+    ("cells", "text", "values"),
+    [
+        (["0,5", "1,5", "2,5"], "x\n1,9\n\n2,9\n", [1.9, None, 2.9]),
+        (["0,5", "1,5", "2,5"], "1,9\n2,9\n", [1.9, 2.9]),
+        (["New York", "San Jose", "Oslo"], "x\nNew York\nSan Jose\n", ["New York", "San Jose"]),
+    ],
+)
+def test_a_single_column_is_not_split(command, cells, text, values):
+    write("data.csv", [{"x": cell, "target": k} for k, cell in enumerate(cells)] * 9, delimiter=";")
+    command(f"train out.npz --data data.csv {QUICK}")
+    Path("new.csv").write_text(text)
+    np.testing.assert_array_equal(*(tercet.predict("out.npz", data).prediction for data in ("new.csv", {"x": values})))
+
+
+def test_values_in_memory_are_what_their_file_would_hold(command):
+    pandas, k = need("pandas"), np.arange(60)
+    frame = pandas.DataFrame(
+        {"day": pandas.to_datetime(k % 3, unit="D"), "dose": np.float32(k % 4 / 10), "target": k / 7}
+    )
+    frame.to_csv("data.csv", index=False)
+    command(f"train out.npz --data data.csv --category-columns dose {QUICK}")
+    expected = tercet.predict("out.npz", "data.csv").prediction
+    for data in (frame, frame.set_axis(range(3), axis=1)):
+        np.testing.assert_array_equal(tercet.predict("out.npz", data).prediction, expected)
+    masked, missing = ({"day": ["1970-01-01"], "dose": dose} for dose in (np.ma.masked_equal([0.1], 0.1), [None]))
+    assert tercet.predict("out.npz", masked).prediction == tercet.predict("out.npz", missing).prediction
 
 
 def save_archive(path, loss, outputs, **options):

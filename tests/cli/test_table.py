@@ -143,6 +143,9 @@ def test_clients_keep_the_shared_encoding_and_their_average_predicts(command):
     for seed in (1, 2):
         write("own.csv", birds(60, seed), list(birds(1)[0])[:: 1 if seed == 1 else -1])
         command(f"train shared.npz {seed}.npz --data own.csv --epochs 2")
+        assert (
+            f"the mean, {np.mean([row['price'] for row in kept(birds(60, seed), ~held_out(60))]):.6g}," in command.log
+        )
         assert roles(f"{seed}.npz") == roles("shared.npz")
     tercet.average(["1.npz", "2.npz"], "mean.npz")
     np.testing.assert_allclose(tercet.predict("mean.npz", "birds.csv").prediction, by_hand("mean.npz", birds()), 1e-5)

@@ -39,9 +39,14 @@ ROLES = {
     "a word among numbers": ("c", ["unknown", *FRACTIONS[1:]], "number"),
     "truth": ("c", cycle("TRUE", "False"), "number"),
     "nitric oxide": ("NO", FRACTIONS, "number"),
-    "codes": ("c", cycle("SI2", "VS1", "I1"), ("i1", "si2", "vs1")),
+    "codes": ("c", cycle("SI2", "VS1", "I1"), ("I1", "SI2", "VS1")),
     "doors": ("c", cycle(2, "2.0", 4, "5more"), ("2", "4", "5more")),
-    "spellings": ("c", cycle("Red", " red", "RED ", "a", "A"), ("A", "a", "red")),
+    "spellings": ("c", ["RED", *cycle("Red", " Red ", "AA", "Aa")[1:]], ("AA", "Aa", "Red")),
+    "dollars": ("c", [f"${abs(x) * 500:,.2f}" for x in FRACTIONS], "number"),
+    "dearness": ("c", cycle("$", "$$"), ("$", "$$")),
+    "two currencies": ("c", [f"{'$€'[k % 2]}{k}" for k in range(N)], "free text"),
+    "months": ("c", cycle(*range(1, 13)), "number"),
+    "counter with repeats": ("X", cycle(*range(40)), "counts through the rows"),
     "ticked": ("c", cycle("x", ""), ("x",)),
     "rare": ("c", ["once", *cycle("a", "b")[1:]], ("a", "b")),
     "underscores": ("c", cycle("2019_01", "2019_02"), ("2019_01", "2019_02")),
@@ -180,3 +185,14 @@ def test_the_inputs_are_the_standardised_numbers_their_gaps_and_the_levels(tmp_p
     standardised = np.nan_to_num((values - np.nanmean(values)) / np.nanstd(values))
     expected = np.column_stack([standardised, np.isnan(values), np.equal.outer(words, ["a,b", "c;d", "é"])])
     np.testing.assert_allclose(found.record.table.widened(found.dataset.train_x), expected, rtol=1e-6, atol=1e-6)
+
+
+def test_a_flag_makes_a_class_of_na_among_words_only(read):
+    for cells, classes in ((cycle("NA", "EU", ""), ("EU", "NA")), (cycle(1, 2, "NA"), ("1", "2"))):
+        assert read({"x": FRACTIONS, "label": cells}, categories=("label",)).dataset.labels == classes
+
+
+def test_amounts_of_money_are_their_numbers(read):
+    euros = [f"{x * 500:,.2f} €".translate(str.maketrans(",.", ".,")) for x in FRACTIONS]
+    found = read({"x": euros, "target": euros}, [], ";").record.table
+    assert found.columns[0].mean == found.quantity.mean == pytest.approx(500 * np.mean(FRACTIONS))

@@ -285,3 +285,13 @@ def test_the_number_of_a_row_is_no_feature_even_with_a_repeat(name, read):
 def test_a_first_row_with_gaps_is_not_taken_for_the_header(read):
     with pytest.raises(ValueError, match=r"line 2, column 1 \('a'\): got 'NA'"):
         read("a,b,kind\nNA,?,rare\n" + "1.5,2,x\n2.5,3,z\n" * 3)
+
+
+def test_a_file_with_no_header_keeps_its_first_rows(read):
+    assert len(read("1.5,2,Target\n" * 2 + "2.5,3,Aldi\n3.5,1,Target\n" * 3).train_y) == 8
+    with pytest.warns(UserWarning, match="line 1 could be a title or a row with gaps"):
+        read("7,,,,\n" + MEASURED)
+
+
+def test_an_index_with_a_repeat_is_no_feature_without_a_header_either(read):
+    assert read("".join(f"{min(k, 30)},{k / 7},{'ab'[k % 2]}\n" for k in range(32))).train_x.shape == (32, 1)

@@ -105,9 +105,11 @@ def baseline(score: Score | RegressionScore, train: Examples, test: Examples, la
         )
     quantity = test.table.quantity if test.table else None
     assert quantity is not None
-    guess = _regression_score(float(np.mean(np.square(test.y, dtype=np.float64))), test.y, quantity.scale)
+    mean = train.y.mean(dtype=np.float64)
+    guess = _regression_score(float(np.mean(np.square(test.y - mean))), test.y, quantity.scale)
     ours, theirs = (
         ("" if each.r2 is None else f"r2 {each.r2:.4f} and ") + f"a typical error of {math.sqrt(each.loss):.4g}"
         for each in (score, guess)
     )
-    return f"Baseline: always guessing the mean, {quantity.mean:.6g}, has {theirs}, and the model {ours}"
+    value = float(quantity.restored(np.array(mean)))
+    return f"Baseline: always guessing the mean, {value:.6g}, has {theirs}, and the model {ours}"

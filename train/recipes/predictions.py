@@ -34,6 +34,11 @@ def run(
     record = blueprint.record
     x, divisor, name = read_inputs(data, choices, record, blueprint.inputs, report)
     examples = Examples(x, x[:0], divisor, record.table)
+    if blueprint.inputs not in (None, math.prod(examples.sample)):
+        raise ValueError(
+            f"{name}: got {len(x):,} sample(s) of shape {examples.sample}, expected {blueprint.inputs:,} values "
+            f"in each for {file!r}"
+        )
     # Weights that have only positions for names end with the last layer's bias.
     last = [(), *(blueprint.weights.shapes.values() if blueprint.weights else ())][-1]
     network = blueprint.build(examples.sample, math.prod(last) or 1, record, 0, device, name)

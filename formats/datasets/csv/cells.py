@@ -23,6 +23,7 @@ POINT, COMMA = 0, 1
 _CELLS_AT_ONCE = 1 << 18
 _LARGEST = float(np.finfo(np.float32).max)
 _DIGITS = f"0123456789{GAP}".encode()
+_CURRENCIES = "$€£¥₹"
 _TRUTH = {"true": 1.0, "false": 0.0}
 _PLAINER = AS_ASCII | dict.fromkeys(map(ord, "\u00a0\u202f\u2009\u2019'"), ord(" "))
 _STYLES = [
@@ -64,19 +65,33 @@ def is_missing(cell: str) -> bool:
     return cell.strip().lower() in MISSING
 
 
+def without_currency(text: str) -> str:
+    """Amounts in two currencies stay text."""
+    signs = [sign for sign in _CURRENCIES if sign in text]
+    return text.replace(signs[0], "") if len(signs) == 1 else text
+
+
 class Mark(NamedTuple):
     """A file's decimal mark."""
 
     style: int
     #: The place and the text of the cell that showed it.
     evidence: tuple[str, str] | None = None
+    #: Whether neither a cell nor the user has told.
+    is_assumed: bool = False
+
+    @property
+    def name(self) -> str | None:
+        return None if self.is_assumed else DECIMAL_MARKS[self.style]
 
 
 def _marked(grid: Grid, columns: Sequence[int]) -> Iterator[tuple[int, int, str]]:
     for row, text in enumerate(grid.rows):
         if "." in text or "," in text:
             cells = text.split(GAP)
-            yield from ((row, k, cells[k].strip()) for k in columns if "." in cells[k] or "," in cells[k])
+            yield from (
+                (row, k, without_currency(cells[k]).strip()) for k in columns if "." in cells[k] or "," in cells[k]
+            )
 
 
 def decimal_mark(grid: Grid, columns: Sequence[int]) -> Mark:
@@ -100,7 +115,7 @@ def decimal_mark(grid: Grid, columns: Sequence[int]) -> Mark:
             f"{unsure[0]}: got {shown(unsure[1])}, and no cell tells whether that mark is decimal or separates "
             "thousands; say which mark is decimal (--decimal point, or --decimal comma)"
         )
-    return Mark(POINT)
+    return Mark(POINT, is_assumed=True)
 
 
 def not_a_number(place: str, cell: str, mark: Mark, advice: str = "") -> Refusal:
@@ -168,9 +183,9 @@ def _plain(rows: list[str], columns: Sequence[int], style: int) -> Array | None:
     return values if values.min() >= -_LARGEST and values.max() <= _LARGEST else None
 
 
-def numbers(grid: Grid, columns: Sequence[int]) -> Array:
+def numbers(grid: Grid, columns: Sequence[int], mark: Mark) -> Array:
     """The columns as float32, or as uint8 if that holds them. Every cell must be a number."""
-    mark, step, chunks = decimal_mark(grid, columns), max(1, _CELLS_AT_ONCE // len(columns)), []
+    step, chunks = max(1, _CELLS_AT_ONCE // len(columns)), []
     for start in range(0, len(grid.rows), step):
         rows = grid.rows[start : start + step]
         if (values := _plain(rows, columns, mark.style)) is None:

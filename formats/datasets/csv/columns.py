@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from ....kernels.dtypes import Array
 from ....matrix.io.names import shown
 from ..classes import name_of
 from ..samples import Report
-from .cells import COMMA, POINT, Mark, is_missing, is_number, not_a_number, values_in
+from .cells import COMMA, POINT, Mark, is_missing, is_number, not_a_number, values_in, without_currency
 from .grid import GAP, Grid
 from .roles import MAX_LABEL
 
@@ -24,11 +25,8 @@ _DIGIT = re.compile(r"\d")
 
 
 def level_of(cell: str) -> str:
-    """One spelling for each level, and "" for a missing one. Single letters do differ by case alone."""
-    if is_missing(cell):
-        return ""
-    name = name_of(" ".join(cell.split()))
-    return name.casefold() if len(name) > 1 else name
+    """One spelling for each level, and "" for a missing one."""
+    return "" if is_missing(cell) else name_of(" ".join(cell.split()))
 
 
 class Column:
@@ -51,7 +49,7 @@ class Column:
         if style is None or not self._has_marks:
             style = COMMA if "," in self._text else POINT
         if style not in self._values:
-            self._values = {style: values_in(self._text, style)}
+            self._values = {style: values_in(without_currency(self._text), style)}
         return self._values[style]
 
     def _others(self, rows: Array) -> set[str]:
@@ -70,7 +68,7 @@ class Column:
         if is_read[rows].all():
             return True
         others = self._others(rows & ~is_read)
-        with_other_mark = sum(is_number(cell) for cell in others if "." in cell or "," in cell)
+        with_other_mark = sum(is_number(without_currency(cell)) for cell in others if "." in cell or "," in cell)
         numbers = len(np.unique(values[rows & is_read])) + with_other_mark
         return numbers >= max(1, _NUMBERS_A_WORD * (len(others) - with_other_mark))
 
@@ -104,11 +102,15 @@ class Column:
         return sorted(kept), sum(counts[level] for level in kept), filled
 
     def codes(self, levels: Sequence[str], owner: object, report: Report | None) -> Array:
-        """The index of each cell's level, or NaN."""
+        """The index of each cell's level, or else of the only one that differs in case alone, or NaN."""
         cells, index = self.cells(), {level: k for k, level in enumerate(levels)}
+        variants = Counter(level.casefold() for level in levels)
+        folded = {level.casefold(): k for level, k in index.items() if variants[level.casefold()] == 1}
         level_by_cell = {cell: level_of(cell) for cell in set(cells)}
-        code_by_cell = {cell: index.get(level, np.nan) for cell, level in level_by_cell.items()}
-        if report and (unknown := {cell for cell, level in level_by_cell.items() if level and level not in index}):
+        code_by_cell = {cell: index.get(own, folded.get(own.casefold(), np.nan)) for cell, own in level_by_cell.items()}
+        if report and (
+            unknown := {cell for cell, code in code_by_cell.items() if math.isnan(code) and level_by_cell[cell]}
+        ):
             found = [row for row, cell in enumerate(cells) if cell in unknown]
             self._remark(found, cells, "a category that is unseen, or too rare, in training", owner, report)
         return np.fromiter(map(code_by_cell.__getitem__, cells), np.float32, len(cells))

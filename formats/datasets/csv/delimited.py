@@ -15,7 +15,7 @@ from ....matrix.io.names import shown
 from ...io.refusal import Refusal
 from ..choices import NO_HEADER, Choices
 from ..samples import Report, unpacked
-from .cells import is_number
+from .cells import is_number, without_currency
 from .grid import GAP, Doubt, Grid
 from .header import Earlier, Header, find_header, usual_width
 
@@ -123,8 +123,20 @@ def _fit(lines: list[str], separator: str) -> _Fit:
     is_even = len(texts) > 1 and len({text.count(GAP) for text in texts}) == 1
     if (width := usual_width(rows)) < 2:
         return _Fit(0.0, texts[0].count(GAP) + 1, is_even)
-    cells = [cell for row in rows if len(row) == width for cell in row[:_SAMPLE] if cell.strip()]
+    cells = [without_currency(cell) for row in rows if len(row) == width for cell in row[:_SAMPLE] if cell.strip()]
     return _Fit((sum(map(is_number, cells)) + 0.5) / len(cells), width, is_even)
+
+
+def _is_one_column(lines: list[str], choices: Choices, earlier: Earlier) -> bool:
+    """Whether it has a model's only feature, in whose cells a comma or a space separates nothing."""
+    sample = [line.strip() for line in islice(filter(str.strip, lines), _SAMPLE)]
+    if earlier.features != 1 or not sample or any(mark in line for line in sample for mark in "\t;|"):
+        return False
+    if [sample[0].strip('"').casefold()] == [name.casefold() for name in earlier.names]:
+        return True
+    if any("," in line for line in sample):
+        return (choices.decimal or earlier.decimal) == "comma" and all(map(is_number, sample))
+    return earlier.separator != " "
 
 
 def _separator(lines: list[str], header: int | None) -> str:
@@ -160,6 +172,12 @@ def _header(rows: list[str], filled: list[int], choices: Choices, earlier: Earli
     return find_header([_filled(rows[k]) for k in sample], [k + 1 for k in sample], choices.label, earlier, recurs)
 
 
+def _cut_off(rows: list[str], above: list[int], width: int) -> list[int]:
+    """The rows above the data, in a file with no header, that have a row's cells and more than a title in them."""
+    full = {k: _filled(rows[k]) for k in above if rows[k].count(GAP) + 1 >= width and not rows[k].startswith("#")}
+    return [k for k, cells in full.items() if len(cells) > 1 or is_number(cells[0])]
+
+
 def _without_comments(
     lines: list[str], rows: list[str], body: list[int], width: int, is_settled: bool
 ) -> tuple[list[int], list[Doubt]]:
@@ -189,6 +207,8 @@ def _of_width(rows: list[str], numbers: list[int], width: int, separator: str) -
         filled = text.count(GAP) + 1
         if filled > width or (gaps[k] < least and text):
             hint = "; a decimal comma needs quotes or another separator" * (separator == "," and filled > width)
+            if separator != "," and set(gaps) == {width}:
+                hint = "; the header may lack a name for the first column, as R leaves it out above row names"
             raise Refusal(f"line {numbers[k]}: got {filled:,} cell{'s' * (filled > 1)}, expected {width:,}{hint}")
         rows[k] = text + GAP * (width - filled)
     return rows
@@ -205,6 +225,8 @@ def read_grid(path: Path, choices: Choices, earlier: Earlier, report: Report, *,
     """With `to_predict`, one column is enough, and a row of empty cells counts unless only such rows follow it."""
     lines = _read_lines(path)
     separator = _separator(lines, choices.header)
+    if to_predict and _is_one_column(lines, choices, earlier):
+        separator, earlier = "\t", earlier._replace(separator="\t")
     rows = list(_rows(lines, separator))
     filled = [k for k, row in enumerate(rows) if row.lstrip(_BLANK)]
     sample = [_filled(rows[k]) for k in filled[:_SAMPLE]]
@@ -216,6 +238,12 @@ def read_grid(path: Path, choices: Choices, earlier: Earlier, report: Report, *,
         got = f"one column, {shown(sample[0][0])} on line {filled[0] + 1}" if sample else "an empty file"
         raise Refusal(f"got {got}; expected features and a label, separated by commas, semicolons, tabs or spaces")
     header, first, doubt = _header(rows, filled, choices, earlier)
+    if header is None and (cut := _cut_off(rows, filled[:first], usual_width(sample))):
+        if earlier.header == NO_HEADER:
+            first = filled.index(cut[0])
+        else:
+            text = f"line {cut[0] + 1} could be a title or a row with gaps; if it is a row, say so (--header none)"
+            doubt = Doubt(text, is_grave=True)
     if 0 < (top := first if header is None else header) < len(filled):
         report(f"{path}: skipping what is above line {filled[top] + 1}: {shown(sample[0][0])}")
     names, body = None, filled[first:]
@@ -230,12 +258,20 @@ def read_grid(path: Path, choices: Choices, earlier: Earlier, report: Report, *,
         start, end = filled[top] + (header is not None), body[-1] + 1
         if any(GAP in row or line == '""' for line, row in zip(lines[end:], rows[end:])):
             report(f"warning: {path}: skipping the rows after line {end}, since all their cells are empty")
-        body = [k for k in range(start, end) if GAP in rows[k] or rows[k].strip(_BLANK) or lines[k] == '""']
+        # In a single column, an empty cell is a blank line.
+        body = [
+            k
+            for k in range(start, end)
+            if GAP in rows[k] or rows[k].strip(_BLANK) or (width == 1 and lines[k].strip() in ("", '""'))
+        ]
     body, doubts = _without_comments(lines, rows, body, width, (choices.header, earlier.header) != (None, None))
     del lines
     if not body:
         hint = "; if its only line is a row, say so (--header none)" * (len(sample) == 1 and choices.header is None)
-        raise Refusal(f"found no rows of numbers, expected features and a label on each line{hint}")
+        raise Refusal(
+            f"found no rows of numbers, expected features{' and a label' * (not to_predict)} on each line{hint}"
+        )
     numbers, doubts = [k + 1 for k in body], [doubt, *doubts] if doubt else doubts
     rows = _of_width([rows[k] for k in body], numbers, width, separator)
-    return Grid(names, width, rows, numbers, separator, choices.decimal, earlier.decimal, tuple(doubts))
+    usual_mark = earlier.decimal if earlier.separator == separator else None
+    return Grid(names, width, rows, numbers, separator, choices.decimal, usual_mark, tuple(doubts))

@@ -13,7 +13,19 @@ from ..encoding import Category, Encoding, Number
 from .cells import decimal_mark
 from .columns import Column, columns_of
 from .grid import Grid
-from .roles import AN_ID, DROPPED, EMPTY, IDENTIFIER, ROW_NUMBER, Chosen, Roles, holds_classes, named_labels, the_label
+from .roles import (
+    AN_ID,
+    DROPPED,
+    EMPTY,
+    IDENTIFIER,
+    ROW_NUMBER,
+    Chosen,
+    Roles,
+    counts_up,
+    holds_classes,
+    named_labels,
+    the_label,
+)
 
 #: More different whole numbers than this are a quantity.
 _MOST_CLASSES = 20
@@ -29,10 +41,11 @@ def _is_whole(values: Array) -> bool:
     return not (values[~np.isnan(values)] % 1).any()
 
 
-def _counts_rows(values: Array) -> bool:
-    """All differ, with few gaps: the held-out rows leave some."""
-    is_dense = len(values) > 10 and values.max() - values.min() < 4 * len(values)
-    return bool(is_dense and _is_whole(values) and len(np.unique(values)) == len(values))
+def _counts_rows(values: Array, total: int) -> bool:
+    """In order, or shuffled. `total` has the held-out rows too, which leave gaps."""
+    is_dense = len(values) > 10 and values.max() - values.min() < 1.5 * total
+    is_shuffled = is_dense and len(np.unique(values)) >= 0.98 * len(values)
+    return _is_whole(values) and bool(is_shuffled or counts_up(values))
 
 
 def _role(grid: Grid, k: int, column: Column, rows: Array, chosen: Chosen) -> Category | str:
@@ -52,7 +65,7 @@ def _role(grid: Grid, k: int, column: Column, rows: Array, chosen: Chosen) -> Ca
     ):
         return AN_ID
     if is_number:
-        return _COUNTS if _counts_rows(column.values()[rows]) else _NUMBER
+        return _COUNTS if _counts_rows(column.values()[rows], len(rows)) else _NUMBER
     levels, covered, filled = column.levels(rows, 2)
     if 2 * covered < filled:
         return _TEXT
@@ -120,7 +133,9 @@ def fit(grid: Grid, columns: Mapping[int, Column], label: int, rows: Array, chos
     fitted: dict[int, Number | Category | str] = dict(roles)
     for k in numeric:
         if np.isnan(values := values_of(k)[rows]).all():
-            fitted[k] = "which holds no numbers"
+            if k in chosen.numbers:
+                raise Refusal(f"--number-columns: got no number in {grid.title(k)}, expected some, with no unit")
+            fitted[k] = EMPTY
         elif values.min() == values.max() and k not in chosen.numbers:
             fitted[k] = _CONSTANT
         else:

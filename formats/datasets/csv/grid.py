@@ -33,7 +33,7 @@ class Grid:
     #: The line on which each row starts.
     lines: Sequence[int]
     separator: str = ","
-    #: The decimal mark that the user chose; and the one chosen in training, which holds if no cell shows another.
+    #: The decimal mark that the user chose; and the one in training, which holds if no cell shows another.
     decimal: str | None = None
     earlier_decimal: str | None = None
     doubts: tuple[Doubt, ...] = ()

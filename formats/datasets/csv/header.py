@@ -20,9 +20,13 @@ class Earlier(NamedTuple):
     """What is known from the file that a model was trained on."""
 
     names: Sequence[str] = ()
-    #: As the user chose them then.
+    #: As the user chose it then.
     header: int | None = None
+    #: The mark holds only for a file with the same separator, which is likely to come from the same program.
     decimal: str | None = None
+    separator: str | None = None
+    #: The number of features, where it is known.
+    features: int | None = None
 
 
 class Header(NamedTuple):
@@ -59,8 +63,9 @@ def _guess(rows: list[list[str]]) -> Header:
         # A first row that is bad, or cut short, must not pass for a header or a title.
         if len(row) != width and len(row) > 1 and all(map(is_number, row)):
             return True
-        if len(row) == width and len(usual) > 1 and any(cell in classes for cell in enumerate(row)):
-            return not any(cell.strip().lower() in LABEL_NAMES for cell in row)
+        has_a_class = len(row) == width and len(usual) > 1 and any(cell in classes for cell in enumerate(row))
+        if has_a_class and not any(cell.strip().lower() in LABEL_NAMES for cell in row):
+            return True
         return 2 * sum(is_number(row[column]) for column in numeric if column < len(row)) > len(numeric)
 
     first = next((k for k, row in enumerate(rows) if is_data(row)), len(rows))
@@ -109,7 +114,11 @@ def _doubt(rows: list[list[str]], found: Header, line: int, recurs: Callable[[st
         is_like_a_row = all(is_number(others[0]) for others in below if others)
         return Doubt(text) if is_like_a_row and len(cells) <= _LONGEST_COUNT else None
     like_data = sum(bool(cell) and (is_missing(cell) or cell in others) for cell, others in zip(cells, below))
-    return Doubt(text, is_grave=True) if 2 * like_data > len(cells) else None
+    over_numbers = [cell for cell, others in zip(cells, below) if 2 * sum(map(is_number, others)) > len(others)]
+    # A first column may be an index with no name.
+    has_gaps = "" in cells[1:] or any(cell and is_missing(cell) for cell in cells)
+    lacks_names = has_gaps and over_numbers and all(is_missing(cell) or is_number(cell) for cell in over_numbers)
+    return Doubt(text, is_grave=True) if 2 * like_data > len(cells) or lacks_names else None
 
 
 def _folded(names: Sequence[str]) -> set[str]:
@@ -125,6 +134,8 @@ def find_header(
         for k, row in enumerate(rows):
             if 2 * len(words & _folded(row)) > len(words):
                 return Header(k, k + 1)
+    if earlier.header == NO_HEADER and not any(is_number(cell) for row in rows for cell in row):
+        return Header(None, 0)
     found = _guess(rows)
     if (top := found.first_data if found.row is None else found.row) == len(rows):
         return found

@@ -3,29 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 from ....matrix.io.names import listed
 from ...io.refusal import Refusal
-from ..choices import Choices
+from ..choices import NO_HEADER, Choices
 from ..record import Layout, Record
 from ..samples import Report
-from .cells import is_missing
+from .cells import Mark, is_missing
 from .delimited import read_grid
 from .grid import Grid
 from .header import Earlier
 from .roles import Roles
 
 
-def earlier_of(trained: Record) -> Earlier:
-    layout = trained.layout
-    return Earlier(trained.names, layout.header, layout.decimal) if layout else Earlier(trained.names)
+def earlier_of(trained: Record, *, to_predict: bool = False) -> Earlier:
+    if (layout := trained.layout) is None:
+        return Earlier(trained.names, features=len(trained.table.columns if trained.table else trained.names) or None)
+    # Rows to predict are likely to come as the training rows did. Scoring must read a file as training read it.
+    header = NO_HEADER if to_predict and layout.label_name is None and not trained.names else layout.header
+    return Earlier(trained.names, header, layout.decimal, layout.separator, layout.feature_count)
 
 
 def read_test_grid(path: Path, train: Grid, choices: Choices, report: Report) -> Grid:
     """The header may be on another line than in the training file."""
-    earlier = Earlier(train.names or (), choices.header, train.earlier_decimal)
+    earlier = Earlier(train.names or (), choices.header)
     return read_grid(path, Choices(label=choices.label, decimal=choices.decimal), earlier, report)
+
+
+def with_mark_of(train: Grid, mark: Mark, test: Grid) -> Grid:
+    return replace(test, earlier_decimal=mark.name) if test.separator == train.separator else test
 
 
 def in_test_file(train: Grid, columns: Roles, test: Grid) -> Roles | None:
@@ -48,15 +57,19 @@ def in_test_file(train: Grid, columns: Roles, test: Grid) -> Roles | None:
     return None if all(map(is_missing, test.cells(columns.label))) else columns
 
 
-def _by_position(width: int, layout: Layout, label: int | None) -> tuple[int | None, list[int]] | None:
-    """A file may have all the columns of the training file, all but the label, or only the features."""
-    if label is None and width == layout.width:
-        label = layout.label
-    others = [k for k in range(width) if k != label]
-    if len(others) == layout.width - 1:
-        left_out = {k - (k > layout.label) for k in layout.left_out}
-        others = [k for position, k in enumerate(others) if position not in left_out]
-    return (label, others) if len(others) == layout.feature_count else None
+_Placed = tuple[int | None, list[int]]
+
+
+def _by_position(width: int, layout: Layout, label: int | None) -> list[_Placed]:
+    """Each way in which the width fits: the training file's columns or only its features, with or without the label."""
+    found: list[_Placed] = []
+    left_out = set(layout.left_out)
+    for kept in (list(range(layout.width)), [k for k in range(layout.width) if k not in left_out]):
+        is_feature = [k not in left_out for k in kept if k != layout.label]
+        own = kept.index(layout.label) if label is None and width == len(kept) else label
+        if len(others := [k for k in range(width) if k != own]) == len(is_feature):
+            found.append((own, list(compress(others, is_feature))))
+    return found
 
 
 def _by_name(grid: Grid, names: Sequence[str]) -> list[int]:
@@ -69,26 +82,37 @@ def _by_name(grid: Grid, names: Sequence[str]) -> list[int]:
     return [columns[0] for columns in found]
 
 
-def locate(
-    grid: Grid, names: Sequence[str], layout: Layout | None, label: int | None, owner: object, report: Report
-) -> tuple[int | None, list[int]]:
+def locate(grid: Grid, trained: Record, label: int | None, owner: object, report: Report) -> _Placed:
     """The label's column, if the grid has one, and a trained model's features in its order."""
-    placed = _by_position(grid.width, layout, label) if layout else None
+    names, layout = trained.names, trained.layout
+    count = len(trained.table.columns if trained.table else names)
+    others = [k for k in range(grid.width) if k != label]
+    placed = _by_position(grid.width, layout, label) if layout else [(label, others)] * (len(others) == count)
     if names and grid.names:
         # Position also tells columns apart that have one name, or none.
-        is_placed = placed is not None and [grid.names[k] for k in placed[1]] == list(names)
-        features = placed[1] if placed and is_placed else _by_name(grid, names)
+        label_name = layout.label_name if layout else None
+        alike = [
+            columns
+            for own, columns in placed
+            if [grid.names[k] for k in columns] == names and (own in (None, label) or grid.name(own) == label_name)
+        ]
+        features = alike[0] if alike else _by_name(grid, names)
         if label is None and layout is not None:
             candidates = sorted(set(grid.named([layout.label_name or ""])[0]).difference(features))
             label = candidates[0] if len(candidates) == 1 else None
-    elif placed is None:
-        widths = sorted({layout.feature_count, layout.width - 1, layout.width}) if layout else [len(names)]
+    elif not placed:
+        widths = sorted({layout.feature_count, layout.width - 1, layout.width}) if layout else [count]
         raise Refusal(
             f"got {grid.width:,} column(s), and no names to match them by; expected {listed(widths, str)}: the model's "
             "features, or the columns of its training file with or without the label"
         )
+    elif placed[0][1] != placed[-1][1]:
+        raise Refusal(
+            f"got {grid.width:,} columns, and no names to match them by, so the one that is no feature could be an id "
+            "or the label; give its number (--label-column, or label_column=), or leave it out"
+        )
     else:
-        label, features = placed
+        label, features = placed[-1]
         if names:
             report(f"{owner} does not name its features, so they are taken to be {listed(names)}, in that order")
         elif grid.names and layout and layout.label_name is None:

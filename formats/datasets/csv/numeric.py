@@ -13,9 +13,9 @@ from ..choices import Choices
 from ..classes import is_whole
 from ..record import Layout, Record
 from ..samples import FEWEST_PIXELS, Report, Samples
-from .cells import is_missing, is_number, numbers
+from .cells import POINT, Mark, decimal_mark, is_missing, is_number, numbers, values_in
 from .grid import GAP, Grid
-from .matching import in_test_file, read_test_grid
+from .matching import in_test_file, read_test_grid, with_mark_of
 from .roles import (
     AN_ID,
     DROPPED,
@@ -25,6 +25,7 @@ from .roles import (
     ROW_NUMBER,
     Chosen,
     Roles,
+    counts_up,
     holds_classes,
     label_cells,
     named_labels,
@@ -58,8 +59,8 @@ def unused_columns(grid: Grid) -> dict[int, str]:
 
 def _numbers_rows(grid: Grid, column: int) -> bool:
     """Such a number may repeat, where two tables were joined."""
-    if grid.names and not column and not grid.names[0]:
-        return all(map(is_whole, grid.cells(0)))
+    if not column and not grid.name(0):
+        return all(map(is_whole, grid.cells(0))) if grid.names else counts_up(values_in(grid.texts([0])[0], POINT))
     return ROW_NUMBER.fullmatch(grid.name(column)) is not None
 
 
@@ -110,7 +111,10 @@ def _roles(grid: Grid, choices: Choices, trained: Record) -> Roles:
         raise Refusal("got categories as features or a quantity as the label, which only --model table takes")
     left_out.pop(label, None)
 
-    kept |= {0} if trained.names[:1] == [""] else set()
+    if trained.divisor and not grid.names:
+        kept |= set() if trained.layout and 0 in trained.layout.left_out else {0}
+    elif trained.names[:1] == [""]:
+        kept |= {0}
     sample, undecided = grid.rows[0].split(GAP), [k for k in used if k != label and k not in kept]
     left_out |= {k: AN_ID for k in undecided if _numbers_rows(grid, k)}
     wordy = [k for k in undecided if not is_number(sample[k])]
@@ -130,8 +134,8 @@ def are_pixels(grid: Grid, features: Sequence[int]) -> bool | None:
     return None if all(map(_NUMBERED.fullmatch, names)) and len(features) >= FEWEST_PIXELS else False
 
 
-def _samples(path: Path, grid: Grid, roles: Roles) -> Samples:
-    labels, x = label_cells(grid, roles.label), numbers(grid, roles.features)
+def _samples(path: Path, grid: Grid, roles: Roles, mark: Mark) -> Samples:
+    labels, x = label_cells(grid, roles.label), numbers(grid, roles.features, mark)
     is_pixels = are_pixels(grid, roles.features)
     x = x if is_pixels is not False else x.astype(np.float32, copy=False)
     names = tuple(grid.names[k] for k in roles.features) if grid.names and not is_pixels else ()
@@ -146,19 +150,19 @@ def read(
     with naming(str(path)):
         try:
             roles = _roles(grid, choices, trained)
-            sets = [_samples(path, grid, roles)]
+            sets = [_samples(path, grid, roles, mark := decimal_mark(grid, roles.features))]
         except Refusal as refusal:
             raise Refusal("; ".join([str(refusal), *(doubt.text for doubt in grid.doubts)])) from None
     doubts = [(path, doubt) for doubt in grid.doubts]
     if test_path:
         with naming(str(test_path)):
-            test = read_test_grid(test_path, grid, choices, report)
+            test = with_mark_of(grid, mark, read_test_grid(test_path, grid, choices, report))
             if in_test := in_test_file(grid, roles, test):
-                sets.append(_samples(test_path, test, in_test))
+                sets.append(_samples(test_path, test, in_test, decimal_mark(test, in_test.features)))
                 doubts += [(test_path, doubt) for doubt in test.doubts]
             report(f"testing on {test_path}" if in_test else f"{test_path} has no labels, and is not used")
     kind = "pixels" if sets[0].is_pixels else "numbers"
     roles.say(path, grid, "classes", {kind: dict.fromkeys(roles.features, "")}, report)
     for file, doubt in doubts:
         report(f"warning: {file}: {doubt.text}")
-    return sets, roles.layout(grid, choices)
+    return sets, roles.layout(grid, choices, mark)

@@ -8,19 +8,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from ....kernels.dtypes import Array
 from ....matrix.io.names import listed, shown
 from ...io.refusal import Refusal
 from ..choices import Choices
 from ..classes import is_whole, name_of
 from ..record import Layout
 from ..samples import Report
+from .cells import Mark
 from .grid import Grid
 from .header import LABEL_NAMES
 
 MAX_LABEL = 200
 IDENTIFIER = re.compile(r"(?i:id|index|idx|row|no\.?|nr\.?|#|unnamed: 0|.*[_ .-]id|(image|sample|row)id)|.*[a-z]I[dD]")
 #: What pandas, R and spreadsheets call the number of a row.
-ROW_NUMBER = re.compile(r"unnamed: 0(\.\d+)+|level_0|row[_ .]?(number|num|no|nr|names?|index)", re.IGNORECASE)
+ROW_NUMBER = re.compile(
+    r"unnamed: 0(\.\d+)+|level_0|\.\.\.1|s[lr]?[. ]+no\.?|row[_ .]?(number|num|no|nr|names?|index)", re.IGNORECASE
+)
 PIXEL = re.compile(r"(pixels?|pix|px)[-_ .]?\d+([-_x]\d+)?|\d+x\d+", re.IGNORECASE)
 #: Why a column is left out. Sorted data would give its labels away through an id.
 AN_ID, EMPTY, DROPPED = "which only tells rows apart", "which is empty", "as asked"
@@ -57,10 +63,10 @@ class Roles:
     #: The reason for each of the others.
     left_out: Mapping[int, str]
 
-    def layout(self, grid: Grid, choices: Choices) -> Layout:
+    def layout(self, grid: Grid, choices: Choices, mark: Mark) -> Layout:
         dropped = tuple(grid.name(k) or str(k + 1) for k, why in sorted(self.left_out.items()) if why == DROPPED)
         name, left_out = grid.name(self.label) or None, tuple(sorted(self.left_out))
-        return Layout(grid.width, self.label, name, left_out, dropped, choices.header, choices.decimal)
+        return Layout(grid.width, self.label, name, left_out, grid.separator, mark.name, dropped, choices.header)
 
     def say(
         self, path: Path, grid: Grid, label_as: str, kinds: Mapping[str, Mapping[int, str]], report: Report
@@ -78,6 +84,12 @@ class Roles:
                 by_reason.setdefault(why, []).append(column)
         for why, group in by_reason.items():
             report(f"  left out: not training on {listed(group, grid.title, _MOST_NAMES)}, {why}")
+
+
+def counts_up(values: Array) -> bool:
+    """Whether they go up in ones, as an index does that has repeats or gaps, and not round and round, as months do."""
+    is_steady = len(values) > 10 and 2 * np.count_nonzero(np.diff(values) == 1) > len(values)
+    return bool(is_steady and 2 * len(np.unique(values)) >= len(values))
 
 
 def holds_classes(grid: Grid, column: int) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from .cells import Mark, decimal_mark, is_missing
 from .columns import Column, columns_of
 from .fitting import find_label, fit
 from .grid import Grid
-from .matching import in_test_file, locate, read_test_grid
+from .matching import in_test_file, locate, read_test_grid, with_mark_of
 from .roles import Chosen, Roles, check_last_row, label_cells, named_labels, place_of_labels
 
 
@@ -69,6 +69,7 @@ def _samples(
     columns: Mapping[int, Column],
     roles: Roles,
     encoding: Encoding,
+    classes: Collection[str],
     is_new: bool,
     report: Report,
 ) -> tuple[Samples, Array]:
@@ -78,7 +79,7 @@ def _samples(
     mark = mark_of(grid, roles.features, encoding, roles.label)
     x = encoded([columns[k] for k in roles.features], encoding, mark, path, report, is_new=is_new)
     if (quantity := encoding.quantity) is None:
-        y, has_label = np.array(labels), _present(labels)
+        y, has_label = np.array(labels), _present(labels, classes)
     else:
         y = quantity.standardised(columns[roles.label].numbers(mark, quantity.lenient, path, report))
         has_label = ~np.isnan(y)
@@ -90,13 +91,20 @@ def _samples(
     return Samples(x, y, str(path), place, is_pixels=False), has_label
 
 
-def _present(cells: list[str]) -> Array:
-    missing = set(filter(is_missing, set(cells)))
+def _present(cells: list[str], classes: Collection[str]) -> Array:
+    """A class may be called NA, if it is among `classes`."""
+    missing = set(filter(is_missing, set(cells))).difference(classes)
     return ~np.fromiter(map(missing.__contains__, cells), bool, len(cells))
 
 
+def _known_classes(label: Column, trained: Record, is_chosen: bool) -> set[str]:
+    if trained.table is None and is_chosen and not label.holds_numbers(np.ones(len(cells := label.cells()), bool)):
+        return set(cells) - {""}
+    return set(trained.labels or ())
+
+
 def _as_trained(path: Path, grid: Grid, chosen: Chosen, trained: Record, encoding: Encoding, report: Report) -> Roles:
-    label, features = locate(grid, trained.names, trained.layout, chosen.label, path, report)
+    label, features = locate(grid, trained, chosen.label, path, report)
     if label is None and trained.layout is None:
         # An average of models whose files differed has no layout.
         named = (
@@ -108,11 +116,8 @@ def _as_trained(path: Path, grid: Grid, chosen: Chosen, trained: Record, encodin
         raise Refusal(f"got no label column{name}; name it (--label-column), or give such rows to `tercet predict`")
     kinds: dict[int, Number | Category | None] = {**dict(zip(features, encoding.columns)), label: encoding.quantity}
     numbers = {k for k, kind in kinds.items() if isinstance(kind, Number)}
-    if (
-        changed := (chosen.dropped & kinds.keys())
-        | (chosen.categories & numbers)
-        | ((chosen.numbers & kinds.keys()) - numbers)
-    ):
+    other_kind = (chosen.categories & numbers) | (chosen.numbers - numbers) | chosen.dropped
+    if changed := other_kind & kinds.keys():
         raise Refusal(
             f"got another role for {grid.title(min(changed))}, expected the one that the model was trained with"
         )
@@ -152,25 +157,27 @@ def read(
     with naming(str(path)):
         wanted = [label, *roles.features] if roles else [k for k in range(grid.width) if k not in chosen.dropped]
         columns = columns_of(grid, wanted)
-        rows = _present(columns[label].cells()) & ~held
+        classes = _known_classes(columns[label], trained, label in chosen.categories)
+        rows = _present(columns[label].cells(), classes) & ~held
         if roles is None or encoding is None:
             if not rows.any():
                 raise Refusal(f"got no label in {grid.title(label)} of any training row, expected some")
             roles, encoding = fit(grid, columns, label, rows, chosen)
-        samples, has_label = _samples(path, grid, columns, roles, encoding, trained.table is not None, report)
+        samples, has_label = _samples(path, grid, columns, roles, encoding, classes, trained.table is not None, report)
         if not has_label[~held].any() or (held.any() and not has_label[held].any()):
             raise Refusal(
                 f"got {has_label.sum():,} row(s) with a label, expected some to train on and some to hold out"
             )
-    sets = [samples]
+        sets, mark = [samples], mark_of(grid, roles.features, encoding, label)
     if test_path and test:
         with naming(str(test_path)):
             settle_doubts(test, test_path, report)
             in_test = in_test_file(grid, roles, test)
             assert in_test is not None
+            test = with_mark_of(grid, mark, test)
             columns = columns_of(test, [in_test.label, *in_test.features])
-            sets.append(_samples(test_path, test, columns, in_test, encoding, True, report)[0])
+            sets.append(_samples(test_path, test, columns, in_test, encoding, classes, True, report)[0])
             if not len(sets[1].y):
                 raise Refusal(f"got no number in {test.title(in_test.label)}, expected a quantity as the label")
     _say(path, grid, roles, encoding, samples, report)
-    return Table(sets, held[has_label], encoding, roles.layout(grid, choices), label in chosen.categories)
+    return Table(sets, held[has_label], encoding, roles.layout(grid, choices, mark), label in chosen.categories)
