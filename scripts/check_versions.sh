@@ -61,7 +61,7 @@ done
 check tercet conformance --device cpu --device numpy
 check tercet conformance --device opencl --only protocol/
 check python -m pytest -q -k 'not (pocl or rusticl or cuda or torch or finetune)' \
-    tests/project/test_{docs,public_surface}.py tests/cli/test_{convert,inspect,main,resume}.py \
+    tests/project/test_{docs,public_surface}.py tests/cli/test_{convert,inspect,main,predict,resume}.py \
     tests/formats/test_{models,npz,released_files}.py tests/matrix/test_exchange.py tests/train/test_session.py \
     tests/optim/test_{foreign_arrays,steady_steps}.py tests/mpi/test_optimizers.py
 check python -m pytest -q -k 'pocl and not gpu and not torch' tests/matrix/test_exchange.py tests/devices/test_protocol.py

@@ -51,6 +51,29 @@ def write_table(order=(0, 1, 2)):
     Path("data.csv").write_text("\n".join(lines))
 
 
+#: The options with which each file was trained on `write_mixed_table`'s data.
+TABLES = {
+    "table.safetensors": "--label-column kind --category-columns code --number-columns size --header 1",
+    "table.npz": "--label-column price --drop-columns size --decimal comma",
+    "columns.npz": "--label-column kind --drop-columns size,town --model mlp",
+}
+
+
+def write_mixed_table(order=1):
+    def row(k):
+        size = "NA" if k % 9 == 4 else "big 1" if k == 6 else f"{k * k % 17},5"
+        return f"{k};{size};{['Köln', 'Ulm', ''][k % 3]};{10 * (k % 4)};{k * 7 % 23},25;{['=a', 'b'][k * k % 17 > 8]}"
+
+    lines = ["id;size;town;code;price;kind", *map(row, range(40)[::order])]
+    Path("mixed.csv").write_text("\n".join(lines), encoding="utf-8")
+
+
+def answers(path):
+    """A digest of the predictions."""
+    found = tercet.predict(path, "mixed.csv", device="cpu", report=print)
+    return hashlib.sha256(repr([x.tolist() for x in vars(found).values() if x is not None]).encode()).hexdigest()[:16]
+
+
 def command(line):
     assert cli.main(line.split()) == 0
 
@@ -75,6 +98,12 @@ def _write_all():
     print("train continues to", digest(tercet.read_weights("on")))
     for out in ("average.safetensors", "average.npz"):
         command(f"average train.safetensors train.npz -o {out}")
+    write_mixed_table()
+    for out, options in TABLES.items():
+        command(f"train {out} --data mixed.csv --device cpu --epochs 5 {options}")
+        print(out, "answers", answers(out))
+    command("train table.safetensors longer --resume --epochs 8 --device cpu")
+    print("table continues to", digest(tercet.read_weights("longer")))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ whichever BLAS kernel suits the processor, so it is only held close to them.
 """
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -127,3 +129,51 @@ def test_a_version_1_average_knows_its_data_and_its_count(name, table, capsys):
     archives.command(f"evaluate {name} {archives.DATA} --json")
     assert json.loads(capsys.readouterr().out)["loss"] == 0.7586640119552612
     assert tercet.load(name)["examples"] == 21
+
+
+#: Of the weights, and of their predictions.
+TABLES_1 = {
+    "table.safetensors": ("9150b7e31a2bd427", "37d5906baa2632c7"),
+    "table.npz": ("b15cdd21b6df18d9", "75d2d55aeda463ef"),
+    "columns.npz": ("669c24c9a3b83b58", "56e0d44a154630d6"),
+}
+
+
+@pytest.mark.parametrize("name", TABLES_1)
+def test_a_version_1_table_predicts_known_bits_and_knows_its_training_file(name, table, capsys):
+    path = RELEASED / "v1" / name
+    archives.write_mixed_table()
+    assert (archives.digest(tercet.read_weights(path)), archives.answers(path)) == TABLES_1[name]
+    shutil.copy(path, name)
+    capsys.readouterr()
+    archives.command(f"evaluate {name} --data mixed.csv --device cpu --json")
+    out, log = capsys.readouterr()
+    assert json.loads(out)["loss"] == tercet.load(path)["test_loss"] and "trained on" not in log
+    archives.write_mixed_table(order=-1)
+    archives.command(f"evaluate {name} --data mixed.csv --device cpu")
+    assert "in another order" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="on one scale"):
+        tercet.predict(
+            path,
+            {
+                "size": [1e4],
+                "town": ["Ulm"],
+                "code": [1e4 * (name != "table.safetensors")],
+                "price": [1e4],
+                "kind": ["b"],
+            },
+        )
+
+
+def test_a_version_1_table_resumes_to_known_bits(table):
+    shutil.copy(RELEASED / "v1" / "table.safetensors", "table.safetensors")
+    archives.write_mixed_table()
+    archives.command("train table.safetensors --resume --epochs 8 --data mixed.csv --device cpu")
+    assert archives.digest(tercet.read_weights("table.safetensors")) == "0d82c4fc1385f7d5"
+
+
+@pytest.mark.parametrize("name", ["train.safetensors", "average.npz"])
+def test_a_file_from_before_predictions_predicts_what_evaluate_scores(name, table, capsys):
+    archives.command(f"evaluate {name} {archives.DATA} --holdout 1 --json")
+    kinds = [line.rpartition(",")[2] for line in Path("data.csv").read_text().splitlines()[1:]]
+    assert np.mean(tercet.predict(name, "data.csv").prediction == kinds) == json.loads(capsys.readouterr().out)["acc"]
