@@ -15,10 +15,10 @@ from . import arrays, features, idx, sources
 from .choices import Choices
 from .classes import classify
 from .csv import numeric, table
-from .csv.delimited import read_grid
 from .csv.grid import Grid
 from .csv.matching import earlier_of
 from .csv.roles import PIXEL
+from .csv.rows import read_grid
 from .dataset import Dataset, as_inputs, held_out_rows
 from .record import Layout, Record
 from .samples import Report, Samples

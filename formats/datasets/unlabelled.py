@@ -19,10 +19,10 @@ from .choices import Choices
 from .csv import numeric, table
 from .csv.cells import decimal_mark, numbers
 from .csv.columns import columns_of
-from .csv.delimited import read_grid
 from .csv.grid import GAP, Grid
 from .csv.matching import earlier_of, locate
 from .csv.roles import PIXEL, named_labels, the_label
+from .csv.rows import read_grid
 from .dataset import as_inputs
 from .record import Record
 from .samples import Report, check_size, checked_inputs

@@ -13,10 +13,10 @@ from ..choices import NO_HEADER, Choices
 from ..record import Layout, Record
 from ..samples import Report
 from .cells import Mark, is_missing
-from .delimited import read_grid
 from .grid import Grid
 from .header import Earlier
 from .roles import Roles
+from .rows import read_grid
 
 
 def earlier_of(trained: Record, *, to_predict: bool = False) -> Earlier:
