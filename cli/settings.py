@@ -65,8 +65,8 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_columns = partial(add, metavar="A,B", action="extend", type=_column_names)
     add_columns("--drop-columns", help="CSV columns to leave out, by name or by number")
-    add_columns("--number-columns", help="columns to take as numbers; the label column is then a quantity")
-    add_columns("--category-columns", help="columns to take as categories; the label column then holds classes")
+    add_columns("--number-columns", help="columns to take as numbers; naming the label makes it a quantity")
+    add_columns("--category-columns", help="columns to take as categories; naming the label makes it classes")
     add("--holdout", type=float, metavar="SHARE", help="held out of data that has no test set (default: 0.2)")
     add("--json", action="store_true", help="print one JSON object")
 

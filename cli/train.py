@@ -177,7 +177,7 @@ def _with_table_defaults(settings: Settings, chosen: Collection[str], rows: int)
 def _optimizer(task: Task, settings: Settings, rows: int, parallel: Mapping[str, Any]) -> Optimizer:
     own: dict[str, Any] = {"params": task.model.parameters()}
     if task.record.table is not None:
-        own = table.optimizer_options(task.model, settings.optimizer, rows, settings.batch_size, task.labels is None)
+        own = table.optimizer_options(task.model, settings.optimizer, rows, settings.batch_size, task.record.table)
     return recipes.OPTIMIZERS[settings.optimizer](
         **own | ({} if settings.lr is None else {"lr": settings.lr}), **parallel
     )

@@ -35,7 +35,7 @@ def predict(
 ) -> Predictions:
     """Run a trained file on new rows or images, with dropout off. The options are those of `tercet predict`.
 
-    `data` is a path, an array, or columns by name, as a dict or a data frame has them. Labels may be there or not.
+    `data` is a path, an array, a dict of columns, a list of dicts or a data frame. Labels may be there or not.
     `report` gets notes for people. Without it, those that could change a result, as an unseen category does, are
     Python warnings.
     """

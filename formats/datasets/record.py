@@ -64,6 +64,8 @@ class Record:
     layout: Layout | None = None
     scale: Scale | None = None
     split: Split | None = None
+    #: The number of values in a sample, where the network tells.
+    inputs: int | None = None
 
     @classmethod
     def of(cls, metadata: Mapping[str, Any], labels: Any) -> Record:

@@ -60,7 +60,13 @@ def _grid_of(names: list[str] | None, columns: list[Array], choices: Choices) ->
     if len({column.shape for column in columns}) != 1 or columns[0].ndim != 1 or not columns[0].size:
         shapes = listed(column.shape for column in columns)
         raise Refusal(f"got columns of the shapes {shapes}, expected one or more values in each, and as many in all")
-    texts = [["" if value is None else str(value).replace(GAP, " ") for value in column] for column in columns]
+
+    def text_of(value: object) -> str:
+        if choices.decimal == "comma" and isinstance(value, float | np.floating):
+            return str(value).replace(".", ",")
+        return "" if value is None else str(value).replace(GAP, " ")
+
+    texts = [list(map(text_of, column)) for column in columns]
     rows = list(map(GAP.join, zip(*texts)))
     return Grid(names, len(columns), rows, range(len(rows)), decimal=choices.decimal, unit="index")
 
@@ -76,6 +82,11 @@ def _as_array(values: Any) -> Array:
 
 
 def _in_memory(data: Any, choices: Choices, trained: Record) -> Grid | Array:
+    if isinstance(data, list | tuple) and data and all(isinstance(row, Mapping) for row in data):
+        data = {key: [row.get(key) for row in data] for key in dict.fromkeys(key for row in data for key in row)}
+    elif getattr(data, "ndim", None) == 1 and hasattr(data, "keys") and all(isinstance(key, str) for key in dict(data)):
+        # One row of a data frame.
+        data = dict(data)
     if isinstance(data, Mapping) or hasattr(data, "columns"):
         keys = list(data if isinstance(data, Mapping) else data.columns)
         names = [" ".join(str(key).split()) for key in keys]
@@ -94,11 +105,11 @@ def _chosen_label(grid: Grid, choice: str | int | None) -> int | None:
     return None if choice is None else grid.chosen([choice], "the label column")[0]
 
 
-def _without_layout(grid: Grid, label: int | None, trained: Record, inputs: int | None) -> list[int]:
-    """The features, for a model that was not trained on such a file. `inputs` is None for any square image."""
+def _without_layout(grid: Grid, label: int | None, trained: Record) -> list[int]:
+    """The features, for a model that was not trained on such a file. Without a known count, any square image fits."""
 
     def fit(count: int) -> bool:
-        return count == (inputs or math.isqrt(count) ** 2)
+        return count == (trained.inputs or math.isqrt(count) ** 2)
 
     if label is None and (named := named_labels(grid)):
         label = the_label(grid, named)
@@ -111,16 +122,14 @@ def _without_layout(grid: Grid, label: int | None, trained: Record, inputs: int 
     return [k for k in used if k != label]
 
 
-def _features(
-    grid: Grid, choices: Choices, trained: Record, inputs: int | None, name: str, report: Report
-) -> list[int]:
+def _features(grid: Grid, choices: Choices, trained: Record, name: str, report: Report) -> list[int]:
     label = _chosen_label(grid, choices.label)
     pixels = [k for k in range(grid.width) if PIXEL.fullmatch(grid.name(k))]
     if 2 * len(pixels) > grid.width and not (trained.features or trained.table):
         found = numeric.in_pixel_order(grid, pixels)
     elif trained.layout or trained.table or (trained.names and grid.names):
         found = locate(grid, trained, label, name, report)[1]
-    elif not (found := _without_layout(grid, label, trained, inputs)):
+    elif not (found := _without_layout(grid, label, trained)):
         raise Refusal("got no columns of features, expected those that the model was trained on")
     elif grid.names and not trained.features and numeric.are_pixels(grid, found) is False:
         report(f"warning: {name}: the model does not name its features, so the columns are taken by position")
@@ -148,8 +157,7 @@ def _scaled(x: Array, is_pixels: bool | None, trained: Record, name: str, report
     return Inputs(x, trained.divisor, name)
 
 
-def read_inputs(data: Any, choices: Choices, trained: Record, inputs: int | None, report: Report) -> Inputs:
-    """`inputs` is the number of values that the model takes, where that is known."""
+def read_inputs(data: Any, choices: Choices, trained: Record, report: Report) -> Inputs:
     path = sources.file_to_predict(os.fspath(data), report) if is_path(data) else None
     name, encoding = "data" if path is None else str(path), trained.table
     with naming(name):
@@ -160,7 +168,7 @@ def read_inputs(data: Any, choices: Choices, trained: Record, inputs: int | None
             if found.ndim != 2 or not found.size:
                 raise Refusal(f"got an array of shape {shown(found.shape)}, expected one or more rows of a table")
             found = _grid_of(None, list(found.T), choices)
-        wanted = _features(found, choices, trained, inputs, name, report)
+        wanted = _features(found, choices, trained, name, report)
         if encoding is None:
             return _scaled(
                 numbers(found, wanted, decimal_mark(found, wanted)),

@@ -65,7 +65,7 @@ def by_hand(path, rows):
     x, weights = np.array(inputs, np.float64), tercet.read_weights(path)
     for layer in "123":
         x = x @ weights[f"table_fc{layer}.weight"].T + weights[f"table_fc{layer}.bias"]
-        x = x if layer == "3" else np.maximum(x, 0)
+        x = x if layer == "3" else np.tanh(x)
     quantity = tercet.load(path)["table_encoding"]["quantity"]
     return x if quantity is None else x[:, 0] * quantity["scale"] + quantity["mean"]
 

@@ -71,11 +71,12 @@ def test_python_takes_columns_a_data_frame_and_rows(kinds):
     rows = [[row[name] for name in FEATURES] for row in NEW]
     expected = tercet.predict("kinds.safetensors", Path("new.csv"))
     assert expected.prediction.tolist() == [row[0] for row in kinds[1:]]
-    for data in (columns, rows, need("pandas").read_csv("new.csv")):
+    for data in (columns, rows, NEW, frame := need("pandas").read_csv("new.csv")):
         answers = tercet.predict("kinds.safetensors", data)
         np.testing.assert_array_equal(answers.prediction, expected.prediction)
         np.testing.assert_array_equal(answers.probability, expected.probability, strict=True)
-    assert tercet.predict("kinds.safetensors", NEW[0]).probability.tolist() == expected.probability[:1].tolist()
+    for row, options in ((NEW[0], {}), (NEW[0], {"decimal": "comma"}), (frame.iloc[0], {})):
+        assert tercet.predict("kinds.safetensors", row, **options).probability.tolist() == [expected.probability[0]]
 
 
 def test_an_unseen_category_counts_as_missing_with_a_remark(command, kinds):
@@ -175,7 +176,7 @@ def test_no_row_is_lost_where_neither_file_has_a_header(command):
     rows = [{"a": k / 7, "b": k % 5, "c": k % 3, "d": "xy"[k % 2], "e": k / 3} for k in range(40)]
     write("data.csv", rows, header=False)
     command(f"train out.npz --data data.csv --label-column 5 {QUICK}")
-    for first in ("1,,,x", "1,,,", "1,,2,y", "?,?,?,y"):
+    for first in ("1,,,x", "1,,,", ",,,", "1,,2,y", "?,?,?,y"):
         Path("new.csv").write_text(f"{first}\n1,2,0,x\n2,2,1,x\n")
         assert len(tercet.predict("out.npz", "new.csv").prediction) == 3
     write("words.csv", [{"a": "pq"[k % 2], "b": "rst"[k % 3], "c": "uv"[k % 2]} for k in range(40)], header=False)
@@ -235,6 +236,10 @@ def test_an_archive_of_ones_own(command):
     assert tercet.predict("classes.safetensors", x).prediction.tolist() == [["no", "yes"][k] for k in scores.argmax(1)]
     values = save_archive("values.safetensors", nn.L1Loss(), 1)(x)
     np.testing.assert_allclose(tercet.predict("values.safetensors", x).prediction, values[:, 0], atol=1e-6)
+    weights = {name: np.full_like(weight, 3e38) for name, weight in tercet.read_weights("values.safetensors").items()}
+    tercet.save("huge.npz", weights)
+    with pytest.raises(ValueError, match="got the output inf for row 2 of data"):
+        tercet.predict("huge.npz", [[0, 0], [1, 1]], model="values.safetensors")
     save_archive("two.safetensors", nn.MSELoss(), 2)
     with pytest.raises(ValueError, match="and 2 output"):
         tercet.predict("two.safetensors", x)
@@ -254,7 +259,6 @@ def test_an_archive_named_table_is_still_an_archive(command):
         ("mass,depth,island,depth\n1,2,a,3\n", "", "names that repeat"),
         ("1,2\n3,4\n", "", "got 2 column(s), and no names to match them by; expected 3, 6, 7"),
         ("mass,depth,island\n4 kg,2,Dream\n", "", "line 2, column 1 ('mass'): got '4 kg', expected a number"),
-        ("mass,depth,island\n1,3e38,Dream\n", "", "for row 1 of"),
         ("mass,depth,island\n", "", "found no rows"),
         ("mass,depth,island\n1,2,Dream\n", "-o other.csv", "which is the data"),
         ("mass,depth,island\n1,2,Dream\n", "-o kinds.safetensors", "which is the model"),

@@ -27,6 +27,28 @@ def test_it_is_within_three_points_of_a_standardised_linear_model(name, tmp_path
     assert ours > theirs - 0.03
 
 
+def test_it_does_not_fit_the_noise_of_a_wide_table(command):
+    x = np.random.default_rng(0).normal(size=(3000, 21))
+    y = x[:, 0] + 1.5 * x[:, 20]
+    for name, rows in (("train", slice(800)), ("test", slice(800, None))):
+        write(
+            f"{name}.csv",
+            [
+                {**{f"f{k}": a for k, a in enumerate(row[:20])}, "target": b}
+                for row, b in zip(x[rows].tolist(), y[rows].tolist())
+            ],
+        )
+    errors = x[800:, :20] @ np.linalg.lstsq(x[:800, :20], y[:800])[0] - y[800:]
+    assert command("train --data train.csv")["r2"] > 1 - np.mean(errors**2) / y[800:].var() - 0.03
+
+
+def test_weights_that_were_trained_on_a_row_number_keep_it(command):
+    write("data.csv", [{"RowNumber": k % 30, "a": k / 7, "label": k % 2} for k in range(40)])
+    for out, flags in (("with.json", "--number-columns RowNumber"), ("without.json", "")):
+        loss = command(f"train {out} --data data.csv --epochs 1 {flags}")["loss"]
+        assert command(f"evaluate {out} --data data.csv")["loss"] == loss
+
+
 def test_it_learns_what_no_linear_model_can(command):
     x = np.random.default_rng(0).normal(size=(600, 2))
     write("xor.csv", [{"a": 1e-3 * a, "b": 1e6 + 50 * b, "label": a * b > 0} for a, b in x.tolist()])
@@ -61,7 +83,7 @@ def test_a_quantity_is_scored_as_by_hand_beside_the_mean(command):
 def test_each_role_is_said_once_and_so_is_the_baseline(command):
     command(f"train {KINDS} {QUICK}")
     lines = command.log.splitlines()
-    expected = {"kind": "label", "mass": "numbers", "island": "categories", "id": "tells rows apart"}
+    expected = {"kind": "label", "mass": "numbers", "island": "categories", "id": "looks like an id"}
     for name, role in (expected | {"remark": "free text", "price": "as asked"}).items():
         [line] = [line for line in lines if f"'{name}'" in line]
         assert role in line

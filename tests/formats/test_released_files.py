@@ -133,8 +133,8 @@ def test_a_version_1_average_knows_its_data_and_its_count(name, table, capsys):
 
 #: Of the weights, and of their predictions.
 TABLES_1 = {
-    "table.safetensors": ("9150b7e31a2bd427", "37d5906baa2632c7"),
-    "table.npz": ("b15cdd21b6df18d9", "75d2d55aeda463ef"),
+    "table.safetensors": ("644493a73c54ed8d", "b6ebbaa7fbbe25ba"),
+    "table.npz": ("a2d71fe501791ded", "7ace9e66971041c0"),
     "columns.npz": ("669c24c9a3b83b58", "56e0d44a154630d6"),
 }
 
@@ -169,7 +169,7 @@ def test_a_version_1_table_resumes_to_known_bits(table):
     shutil.copy(RELEASED / "v1" / "table.safetensors", "table.safetensors")
     archives.write_mixed_table()
     archives.command("train table.safetensors --resume --epochs 8 --data mixed.csv --device cpu")
-    assert archives.digest(tercet.read_weights("table.safetensors")) == "0d82c4fc1385f7d5"
+    assert archives.digest(tercet.read_weights("table.safetensors")) == "13a1c330d81c9428"
 
 
 @pytest.mark.parametrize("name", ["train.safetensors", "average.npz"])

@@ -45,6 +45,9 @@ ROLES = {
     "dollars": ("c", [f"${abs(x) * 500:,.2f}" for x in FRACTIONS], "number"),
     "dearness": ("c", cycle("$", "$$"), ("$", "$$")),
     "two currencies": ("c", [f"{'$€'[k % 2]}{k}" for k in range(N)], "free text"),
+    "whole nitric oxide": ("NO", cycle(3, 40, 17), "number"),
+    "years": ("c", list(range(1950, 1950 + N)), "number"),
+    "copies of rows": ("", [f"{k}.1" for k in range(N)], "looks like an id"),
     "months": ("c", cycle(*range(1, 13)), "number"),
     "counter with repeats": ("X", cycle(*range(40)), "counts through the rows"),
     "ticked": ("c", cycle("x", ""), ("x",)),
@@ -54,9 +57,9 @@ ROLES = {
     "constant": ("c", cycle(0.1), "one value"),
     "constant word": ("c", cycle("a"), "one value"),
     "empty": ("c", cycle("", "NA"), "is empty"),
-    "id": ("user_id", cycle(5, 9), "tells rows apart"),
-    "index with a repeat": ("", cycle(*range(40)), "tells rows apart"),
-    "second index": ("Unnamed: 0.1", cycle(*range(40)), "tells rows apart"),
+    "id": ("user_id", cycle(5, 9), "looks like an id"),
+    "index with a repeat": ("", cycle(*range(40)), "looks like an id"),
+    "second index": ("Unnamed: 0.1", cycle(*range(40)), "looks like an id"),
     "counter": ("c", list(range(1000, 1000 + N))[::-1], "counts through the rows"),
 }
 
@@ -93,6 +96,7 @@ def test_flags_override_each_guess(read):
 def test_only_the_commonest_levels_are_kept(read, monkeypatch):
     monkeypatch.setattr(module, "MAX_LEVELS", 2)
     assert read({"c": cycle(*"zzzyyx"), "label": CLASSES}).record.table.columns[0].levels == ("y", "z")
+    assert len(read({"c": [f"k{k // 2}" for k in range(N)], "label": CLASSES}).record.table.columns[0].levels) == 2
 
 
 LABELS = {
@@ -133,7 +137,8 @@ def test_rows_without_a_label_are_skipped_and_counted(read):
     ],
 )
 def test_an_unnamed_label_is_found_at_an_end(read, columns, label):
-    assert read(columns).record.layout.label_name == label
+    assert read(columns, notes := []).record.layout.label_name == label
+    assert any("could also be a quantity" in note for note in notes) == (label == "diagnosis")
 
 
 REFUSED = {

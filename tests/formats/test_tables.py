@@ -295,3 +295,4 @@ def test_a_file_with_no_header_keeps_its_first_rows(read):
 
 def test_an_index_with_a_repeat_is_no_feature_without_a_header_either(read):
     assert read("".join(f"{min(k, 30)},{k / 7},{'ab'[k % 2]}\n" for k in range(32))).train_x.shape == (32, 1)
+    assert read("".join(f"{k},{k / 7},{'ab'[k % 2]}\n" for k in range(10, 42))).train_x.shape == (32, 2)

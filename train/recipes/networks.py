@@ -93,18 +93,7 @@ class Blueprint:
             )
         if first.record.table is not None and network in ("mlp", "cnn"):
             raise ValueError(f"--model: got {network}, but {first.path!r} holds a table model; leave it out")
-        return cls(network, first, replace(first.record, labels=labels))
-
-    @property
-    def inputs(self) -> int | None:
-        """The number of values in a sample, where the files tell."""
-        if isinstance(self.network, Weights):
-            return (self.network.sample and math.prod(self.network.sample)) or None
-        if self.weights is None or self.network != "mlp":
-            return None
-        # gocunets JSON has positions for names.
-        first = self.weights.shapes.get("fc1.weight") or next(iter(self.weights.shapes.values()), ())
-        return math.prod(first[1:]) if len(first) > 1 else None
+        return cls(network, first, replace(first.record, labels=labels, inputs=_inputs(network, first)))
 
     def build(self, sample: Shape, classes: int, record: Record, seed: int, device: Device, data: str) -> Network:
         """With the files' weights, or else fresh ones. `record` is that of the data."""
@@ -130,6 +119,14 @@ class Blueprint:
                     f"{self.weights.path!r}: got {classes} output(s) and {loss!r}, which do not fit its label"
                 )
         return Network(model, loss, name, shape, classes)
+
+
+def _inputs(network: str | Weights | None, weights: Weights) -> int | None:
+    if isinstance(network, Weights):
+        return math.prod(network.sample) if network.sample else None
+    # gocunets JSON has positions for names.
+    first = weights.shapes.get("fc1.weight") or next(iter(weights.shapes.values()), ())
+    return math.prod(first[1:]) if network == "mlp" and len(first) > 1 else None
 
 
 def _network_for(model: str | None, weights: Weights | None) -> str | Weights | None:

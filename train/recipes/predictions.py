@@ -32,11 +32,11 @@ def run(
     """Each row's class and its probability, or its value and None."""
     blueprint = Blueprint.of(model, file)
     record = blueprint.record
-    x, divisor, name = read_inputs(data, choices, record, blueprint.inputs, report)
+    x, divisor, name = read_inputs(data, choices, record, report)
     examples = Examples(x, x[:0], divisor, record.table)
-    if blueprint.inputs not in (None, math.prod(examples.sample)):
+    if record.inputs not in (None, math.prod(examples.sample)):
         raise ValueError(
-            f"{name}: got {len(x):,} sample(s) of shape {examples.sample}, expected {blueprint.inputs:,} values "
+            f"{name}: got {len(x):,} sample(s) of shape {examples.sample}, expected {record.inputs:,} values "
             f"in each for {file!r}"
         )
     # Weights that have only positions for names end with the last layer's bias.

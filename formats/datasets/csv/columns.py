@@ -89,17 +89,18 @@ class Column:
         return values
 
     def levels(self, rows: Array, least: int) -> tuple[list[str], int, int]:
-        """The commonest that occur `least` times, sorted; the rows that have one; and those that are not missing."""
+        """The commonest that occur `least` times, sorted; the rows whose cell occurs so often; those not missing."""
         counts: Counter[str] = Counter()
         spellings = Counter(compress(self.cells(), rows.tolist()))
         # Free text has as many spellings as rows, and the rarest of so many make no level.
-        for cell, count in spellings.most_common(10 * MAX_LEVELS):
+        commonest = dict(spellings.most_common(10 * MAX_LEVELS))
+        for cell, count in commonest.items():
             counts[level_of(cell)] += count
-        filled = spellings.total() - counts[""]
-        del counts[""]
+        filled = spellings.total() - counts.pop("", 0)
         usable = [level for level, count in counts.items() if count >= least and len(level) <= MAX_LABEL]
-        kept = sorted(usable, key=lambda level: (-counts[level], level))[:MAX_LEVELS]
-        return sorted(kept), sum(counts[level] for level in kept), filled
+        recurring = sum(counts[level] for level in usable)
+        recurring += sum(count for cell, count in spellings.items() if count >= least and cell not in commonest)
+        return sorted(sorted(usable, key=lambda level: (-counts[level], level))[:MAX_LEVELS]), recurring, filled
 
     def codes(self, levels: Sequence[str], owner: object, report: Report | None) -> Array:
         """The index of each cell's level, or else of the only one that differs in case alone, or NaN."""

@@ -10,6 +10,7 @@ import numpy as np
 from ....kernels.dtypes import Array
 from ...io.refusal import Refusal
 from ..encoding import Category, Encoding, Number
+from ..samples import Report
 from .cells import decimal_mark
 from .columns import Column, columns_of
 from .grid import Grid
@@ -45,7 +46,8 @@ def _counts_rows(values: Array, total: int) -> bool:
     """In order, or shuffled. `total` has the held-out rows too, which leave gaps."""
     is_dense = len(values) > 10 and values.max() - values.min() < 1.5 * total
     is_shuffled = is_dense and len(np.unique(values)) >= 0.98 * len(values)
-    return _is_whole(values) and bool(is_shuffled or counts_up(values))
+    are_years = values.min() >= 1700 and values.max() <= 2100
+    return _is_whole(values) and not are_years and bool(is_shuffled or counts_up(values, 0.55))
 
 
 def _role(grid: Grid, k: int, column: Column, rows: Array, chosen: Chosen) -> Category | str:
@@ -58,22 +60,25 @@ def _role(grid: Grid, k: int, column: Column, rows: Array, chosen: Chosen) -> Ca
     if k in chosen.categories:
         return Category(name, tuple(levels)) if (levels := column.levels(rows, 1)[0]) else _TEXT
     is_number = column.holds_numbers(rows)
-    is_index = bool(grid.names) and not k and not name and is_number
-    # Nitric oxide, NO, is measured in fractions, and no id is.
-    if (is_index or IDENTIFIER.fullmatch(name) or ROW_NUMBER.fullmatch(name)) and (
-        not is_number or _is_whole(column.values()[rows])
-    ):
+    if grid.names and not k and not name and is_number:
+        # R numbers the copies of a row 1.1, 1.2 and so on.
+        values = column.values()[rows]
+        if _is_whole(values) or 10 * len(np.unique(values)) > 9 * len(values):
+            return AN_ID
+    # NO is nitric oxide, and no id has fractions.
+    is_named_so = (IDENTIFIER.fullmatch(name) and name != "NO") or ROW_NUMBER.fullmatch(name)
+    if is_named_so and (not is_number or _is_whole(column.values()[rows])):
         return AN_ID
     if is_number:
         return _COUNTS if _counts_rows(column.values()[rows], len(rows)) else _NUMBER
     levels, covered, filled = column.levels(rows, 2)
-    if 2 * covered < filled:
+    if 2 * covered < filled or not levels:
         return _TEXT
     return _CONSTANT if len(levels) == 1 and covered == rows.sum() else Category(name, tuple(levels))
 
 
-def find_label(grid: Grid, chosen: Chosen) -> int:
-    """By its name; or else it must be at an end, as a category or small whole numbers, and have no rival."""
+def find_label(grid: Grid, chosen: Chosen, report: Report) -> int:
+    """By its name; or else it must be at an end, as a category or small whole numbers, with no rival of that kind."""
     if chosen.label is not None:
         return chosen.label
     if named := named_labels(grid, chosen.dropped):
@@ -92,7 +97,11 @@ def find_label(grid: Grid, chosen: Chosen) -> int:
     if texts and texts != used[:1]:
         # A category among the features may as well be one of them, with the label at the end.
         ends.append(used[-1])
-    return the_label(grid, sorted({*texts, *ends}))
+    if (label := the_label(grid, sorted({*texts, *ends}))) != used[-1]:
+        report(
+            f"warning: the label could also be a quantity, such as the last, {grid.title(used[-1])} (--label-column)"
+        )
+    return label
 
 
 def _is_quantity(values: Array) -> bool:
@@ -111,7 +120,7 @@ def fit(grid: Grid, columns: Mapping[int, Column], label: int, rows: Array, chos
     """`columns` has all that were not dropped, and `rows` marks the training rows that have a label."""
     roles = {k: _role(grid, k, column, rows, chosen) for k, column in columns.items() if k != label}
     if not any(role == _NUMBER or isinstance(role, Category) for role in roles.values()):
-        # Such as the year, in a table of years and one measurement.
+        # Such as the dose, in a table of doses and one measurement.
         roles = {k: _NUMBER if role == _COUNTS else role for k, role in roles.items()}
     is_numeric = label in chosen.numbers or (label not in chosen.categories and columns[label].holds_numbers(rows))
     numeric = [k for k, role in roles.items() if role == _NUMBER]

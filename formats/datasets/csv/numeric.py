@@ -60,7 +60,9 @@ def unused_columns(grid: Grid) -> dict[int, str]:
 def _numbers_rows(grid: Grid, column: int) -> bool:
     """Such a number may repeat, where two tables were joined."""
     if not column and not grid.name(0):
-        return all(map(is_whole, grid.cells(0))) if grid.names else counts_up(values_in(grid.texts([0])[0], POINT))
+        if grid.names:
+            return all(map(is_whole, grid.cells(0)))
+        return next(grid.cells(0)) in ("0", "1") and counts_up(values_in(grid.texts([0])[0], POINT), 0.9)
     return ROW_NUMBER.fullmatch(grid.name(column)) is not None
 
 
@@ -111,18 +113,17 @@ def _roles(grid: Grid, choices: Choices, trained: Record) -> Roles:
         raise Refusal("got categories as features or a quantity as the label, which only --model table takes")
     left_out.pop(label, None)
 
-    if trained.divisor and not grid.names:
-        kept |= set() if trained.layout and 0 in trained.layout.left_out else {0}
-    elif trained.names[:1] == [""]:
-        kept |= {0}
     sample, undecided = grid.rows[0].split(GAP), [k for k in used if k != label and k not in kept]
-    left_out |= {k: AN_ID for k in undecided if _numbers_rows(grid, k)}
     wordy = [k for k in undecided if not is_number(sample[k])]
     left_out |= {
         k: "which holds words and no numbers" for k, text in zip(wordy, grid.texts(wordy)) if _holds_words(text)
     }
     if not (features := [k for k in used if k != label and k not in left_out]):
         raise Refusal(f"got labels in {grid.title(label)} and no numbers beside them, expected columns of features")
+    indices = {k: AN_ID for k in undecided if k not in left_out and _numbers_rows(grid, k)}
+    # The first release trained on these, and its models still need them.
+    if len(indices) < len(features) != trained.inputs:
+        left_out, features = left_out | indices, [k for k in features if k not in indices]
     return Roles(label, in_pixel_order(grid, features), left_out)
 
 

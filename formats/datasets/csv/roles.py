@@ -29,7 +29,7 @@ ROW_NUMBER = re.compile(
 )
 PIXEL = re.compile(r"(pixels?|pix|px)[-_ .]?\d+([-_x]\d+)?|\d+x\d+", re.IGNORECASE)
 #: Why a column is left out. Sorted data would give its labels away through an id.
-AN_ID, EMPTY, DROPPED = "which only tells rows apart", "which is empty", "as asked"
+AN_ID, EMPTY, DROPPED = "which looks like an id", "which is empty", "as asked"
 _SUMMARY = ("total", "totals", "grand total", "sum", "average", "mean")
 _ASK = "name the label column (--label-column, or label_column=)"
 _MOST_NAMES = 200
@@ -84,12 +84,14 @@ class Roles:
                 by_reason.setdefault(why, []).append(column)
         for why, group in by_reason.items():
             report(f"  left out: not training on {listed(group, grid.title, _MOST_NAMES)}, {why}")
+        if "pixels" not in kinds:
+            report("  These can be overridden: --label-column, --drop-columns, --number-columns, --category-columns")
 
 
-def counts_up(values: Array) -> bool:
-    """Whether they go up in ones, as an index does that has repeats or gaps, and not round and round, as months do."""
+def counts_up(values: Array, distinct: float) -> bool:
+    """Whether they go up in ones, as an index does that has repeats or gaps, with that share of them different."""
     is_steady = len(values) > 10 and 2 * np.count_nonzero(np.diff(values) == 1) > len(values)
-    return bool(is_steady and 2 * len(np.unique(values)) >= len(values))
+    return bool(is_steady and len(np.unique(values)) >= distinct * len(values))
 
 
 def holds_classes(grid: Grid, column: int) -> bool:

@@ -111,9 +111,10 @@ def read_grid(path: Path, choices: Choices, earlier: Earlier, report: Report, *,
         names = [" ".join(name.split()) for name in filled_cells(text)]
         width = len(names)
     if to_predict and body:
-        start, end = filled[top] + (header is not None), body[-1] + 1
+        start, end = filled[top] + (header is not None) if names or top else 0, body[-1] + 1
         if any(GAP in row or line == '""' for line, row in zip(lines[end:], rows[end:])):
             report(f"warning: {path}: skipping the rows after line {end}, since all their cells are empty")
+        start = filled[0] if width == 1 and not start else start
         # In a single column, an empty cell is a blank line.
         body = [
             k

@@ -131,7 +131,9 @@ def _say(path: Path, grid: Grid, roles: Roles, encoding: Encoding, samples: Samp
         if isinstance(own, Number):
             numbers[k] = f" ({missing:,} missing)" if missing else ""
         else:
-            categories[k] = f" ({len(own.levels):,} levels" + (f", {missing:,} missing or rare)" if missing else ")")
+            categories[k] = f" ({len(own.levels):,} level{'s' * (len(own.levels) > 1)}" + (
+                f", {missing:,} missing or rare)" if missing else ")"
+            )
     label_as = "classes" if encoding.quantity is None else "a quantity, for regression"
     roles.say(path, grid, label_as, {"numbers": numbers, "categories": categories}, report)
 
@@ -146,7 +148,7 @@ def read(
         chosen = Chosen.of(grid, choices)
         if encoding is not None:
             roles = _as_trained(path, grid, chosen, trained, encoding, report)
-        label = roles.label if roles else find_label(grid, chosen)
+        label = roles.label if roles else find_label(grid, chosen, report)
     if test_path:
         with naming(str(test_path)):
             test = read_test_grid(test_path, grid, choices, report)
