@@ -80,7 +80,7 @@ def prepare(settings: Settings, path: str | None, device: Device, *, only_scores
     found = read_labelled(data, choices, settings.holdout, trained, _kind(blueprint), report, only_scores=only_scores)
     dataset, record = found.dataset, found.summarised()
     train = Examples(dataset.train_x, dataset.train_y, dataset.divisor, record.table)
-    test = train._replace(x=dataset.test_x, y=dataset.test_y) if len(dataset.test_y) else train
+    test = replace(train, x=dataset.test_x, y=dataset.test_y) if len(dataset.test_y) else train
     model, loss, name, sample, outputs = blueprint.build(
         train.sample, len(dataset.labels), record, settings.seed, device, data
     )
@@ -101,5 +101,5 @@ def prepare(settings: Settings, path: str | None, device: Device, *, only_scores
             "--model table standardises them, uses categories and can predict a quantity"
         )
     if record.table is None:
-        train, test = (examples._replace(x=examples.x.reshape(-1, *sample)) for examples in (train, test))
+        train, test = (replace(examples, x=examples.x.reshape(-1, *sample)) for examples in (train, test))
     return Task(model, loss, name, labels, record, train, test)

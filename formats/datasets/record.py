@@ -21,8 +21,8 @@ from .samples import Report
 from .seen import Scale, Split
 
 TABLE = "table_encoding"
-#: The keys that serve only warnings and files without a header, and that may be left out where space is short.
-DISPENSABLE = ("layout", "scale", "split")
+#: Keys and their fields. They serve warnings and files without a header, and may be left out where space is short.
+DISPENSABLE = {"csv_layout": "layout", "data_scale": "scale", "data_split": "split"}
 
 
 @dataclass(frozen=True)
@@ -73,10 +73,10 @@ class Record:
             found = {"table": _built(Encoding | None, metadata.get(TABLE))}
         except ValueError as error:
             raise Refusal(f"its metadata's {TABLE!r} is damaged: {error}") from None
-        for key, kind in zip(DISPENSABLE, (Layout, Scale, Split)):
+        for (key, field), kind in zip(DISPENSABLE.items(), (Layout, Scale, Split)):
             # A user's own archive may have something else under these keys.
             with suppress(ValueError):
-                found[key] = _built(kind, metadata.get(key))
+                found[field] = _built(kind, metadata.get(key))
         choice, divisor = metadata.get("label_column"), metadata.get("divisor")
         return cls(
             _names(labels or metadata.get("labels")),
@@ -115,7 +115,7 @@ class Record:
         )
 
     def metadata(self) -> dict[str, Any]:
-        parts = {TABLE: self.table} | {key: getattr(self, key) for key in DISPENSABLE}
+        parts = {TABLE: self.table} | {key: getattr(self, field) for key, field in DISPENSABLE.items()}
         stored = {key: dataclasses.asdict(part) for key, part in parts.items() if part is not None}
         return ({"features": self.features} if self.features else {}) | stored
 

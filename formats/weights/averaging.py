@@ -31,7 +31,7 @@ _OF_NETWORK = ("network", "loss", "input_shape", "input_size", "output_size")
 _OF_DATA = ("labels", "features", "label_column", "holdout", "divisor", "table_encoding")
 _MUST_AGREE = ("network", "loss", "labels", "features", "table_encoding", GOCUNETS)
 #: Metadata that would be false of the average even where all files agree.
-_OF_ONE_RUN = (_EXAMPLES, "test_loss", "test_acc", "test_r2", "run")
+_OF_ONE_RUN = (_EXAMPLES, "test_loss", "test_acc", "test_r2", "run", "data_scale", "data_split")
 
 
 class Summary(NamedTuple):

@@ -93,4 +93,4 @@ def test_an_npz_file_leaves_out_the_summary_before_it_refuses_a_model(command):
     )
     command("train out.npz --data data.csv --epochs 1")
     metadata = tercet.load("out.npz")
-    assert len(metadata["labels"]) == 1000 and "layout" not in metadata
+    assert len(metadata["labels"]) == 1000 and "csv_layout" not in metadata

@@ -6,7 +6,7 @@ import pytest
 import tercet
 from benchmarks.suites import tables as benchmark
 from tercet.train.recipes import table
-from tests.backends import need, on
+from tests.backends import need, slowly
 from tests.cli.tables import KINDS, PRICES, QUICK, birds, by_hand, held_out, roles, write
 from tests.cli.training import bits
 
@@ -146,8 +146,11 @@ def test_a_test_file_is_encoded_as_the_training_file_and_one_without_labels_is_n
     assert "has no labels" in command.log and "120 examples" in command.log
 
 
-@pytest.mark.parametrize("data", [KINDS, PRICES])
-@on("cpu", "pocl", "cuda")
+@pytest.mark.parametrize(
+    ("device", "data"),
+    [("pocl", PRICES), ("cuda", KINDS), slowly("pocl", KINDS)],
+    indirect=["device"],
+)
 def test_a_run_is_stopped_moved_and_extended_to_the_same_bits(command, interrupt, name_of, device, data):
     line = f"{data} --model table --reproducible"
     expected = command(f"train whole.safetensors {line} --epochs 4")

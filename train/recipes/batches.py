@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 _CHUNK = 1 << 17
 
 
-class Examples(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Examples:
     """Samples in their stored dtype, their class numbers or quantities, and what a model's input is divided by."""
 
     x: Array
@@ -28,6 +30,10 @@ class Examples(NamedTuple):
     divisor: float
     #: How the rows of a table become inputs.
     table: Encoding | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        """For `x, y, divisor = examples`, which is all there is to images."""
+        return iter((self.x, self.y, self.divisor))
 
     @property
     def sample(self) -> Shape:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ def run(
         )
     record.check_scale(x, divisor, repr(file), name, report)
     if record.table is None:
-        examples = examples._replace(x=x.reshape(-1, *network.sample))
+        examples = replace(examples, x=x.reshape(-1, *network.sample))
 
     # For a classifier, the best class's probability.
     values, best = np.empty(len(x), np.float64), np.empty(len(x), np.int64)
