@@ -17,7 +17,7 @@ from .classes import classify
 from .csv import numeric, table
 from .csv.grid import Grid
 from .csv.matching import earlier_of
-from .csv.roles import PIXEL
+from .csv.roles import pixel_columns
 from .csv.rows import read_grid
 from .dataset import Dataset, as_inputs, held_out_rows
 from .record import Layout, Record
@@ -91,8 +91,7 @@ def _of_csv(
 
     with naming(str(path)):
         grid = read_grid(path, choices, earlier_of(trained), report)
-    has_pixels = 2 * sum(PIXEL.fullmatch(name) is not None for name in grid.names or ()) > grid.width
-    if kind == "numbers" or (kind == "either" and has_pixels):
+    if kind == "numbers" or (kind == "either" and pixel_columns(grid)):
         return as_numbers(grid, choices, report)
     if kind == "either":
         notes: list[str] = []

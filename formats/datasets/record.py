@@ -95,6 +95,11 @@ class Record:
         return names if any(names) else []
 
     @property
+    def feature_count(self) -> int:
+        """0 where neither a layout, an encoding nor the names tell."""
+        return self.layout.feature_count if self.layout else len(self.table.columns if self.table else self.names)
+
+    @property
     def quantity(self) -> Number | None:
         """The label, if the model is a table's regression."""
         return self.table.quantity if self.table else None

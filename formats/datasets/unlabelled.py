@@ -21,7 +21,7 @@ from .csv.cells import decimal_mark, numbers
 from .csv.columns import columns_of
 from .csv.grid import GAP, Grid
 from .csv.matching import earlier_of, locate
-from .csv.roles import PIXEL, named_labels, the_label
+from .csv.roles import chosen_label, named_labels, pixel_columns, the_label
 from .csv.rows import read_grid
 from .dataset import as_inputs
 from .record import Record
@@ -101,10 +101,6 @@ def _in_memory(data: Any, choices: Choices, trained: Record) -> Grid | Array:
         raise Refusal("got rows of different lengths, expected one length") from None
 
 
-def _chosen_label(grid: Grid, choice: str | int | None) -> int | None:
-    return None if choice is None else grid.chosen([choice], "the label column")[0]
-
-
 def _without_layout(grid: Grid, label: int | None, trained: Record) -> list[int]:
     """The features, for a model that was not trained on such a file. Without a known count, any square image fits."""
 
@@ -117,15 +113,14 @@ def _without_layout(grid: Grid, label: int | None, trained: Record) -> list[int]
     if not fit(len(used)):
         used = sorted(set(used).difference(numeric.unused_columns(grid)))
     if label is None and len(used) > 1 and fit(len(used) - 1):
-        label = _chosen_label(grid, trained.label_column)
+        label = chosen_label(grid, trained.label_column)
         label = the_label(grid, numeric.label_candidates(grid, used)) if label is None else label
     return [k for k in used if k != label]
 
 
 def _features(grid: Grid, choices: Choices, trained: Record, name: str, report: Report) -> list[int]:
-    label = _chosen_label(grid, choices.label)
-    pixels = [k for k in range(grid.width) if PIXEL.fullmatch(grid.name(k))]
-    if 2 * len(pixels) > grid.width and not (trained.features or trained.table):
+    label = chosen_label(grid, choices.label)
+    if (pixels := pixel_columns(grid)) and not (trained.features or trained.table):
         found = numeric.in_pixel_order(grid, pixels)
     elif trained.layout or trained.table or (trained.names and grid.names):
         found = locate(grid, trained, label, name, report)[1]

@@ -21,7 +21,7 @@ from .rows import read_grid
 
 def earlier_of(trained: Record, *, to_predict: bool = False) -> Earlier:
     if (layout := trained.layout) is None:
-        return Earlier(trained.names, features=len(trained.table.columns if trained.table else trained.names) or None)
+        return Earlier(trained.names, features=trained.feature_count or None)
     # Rows to predict are likely to come as the training rows did. Scoring must read a file as training read it.
     header = NO_HEADER if to_predict and layout.label_name is None and not trained.names else layout.header
     return Earlier(trained.names, header, layout.decimal, layout.separator, layout.feature_count)
@@ -84,8 +84,7 @@ def _by_name(grid: Grid, names: Sequence[str]) -> list[int]:
 
 def locate(grid: Grid, trained: Record, label: int | None, owner: object, report: Report) -> _Placed:
     """The label's column, if the grid has one, and a trained model's features in its order."""
-    names, layout = trained.names, trained.layout
-    count = len(trained.table.columns if trained.table else names)
+    names, layout, count = trained.names, trained.layout, trained.feature_count
     others = [k for k in range(grid.width) if k != label]
     placed = _by_position(grid.width, layout, label) if layout else [(label, others)] * (len(others) == count)
     if names and grid.names:

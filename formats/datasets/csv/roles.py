@@ -35,6 +35,16 @@ _ASK = "name the label column (--label-column, or label_column=)"
 _MOST_NAMES = 200
 
 
+def chosen_label(grid: Grid, choice: str | int | None) -> int | None:
+    return None if choice is None else grid.chosen([choice], "the label column")[0]
+
+
+def pixel_columns(grid: Grid) -> list[int]:
+    """Those with a pixel's name, if most columns have one, and else none."""
+    found = [k for k, name in enumerate(grid.names or ()) if PIXEL.fullmatch(name)]
+    return found if 2 * len(found) > grid.width else []
+
+
 @dataclass(frozen=True)
 class Chosen:
     """The columns of `Choices`, found in a grid."""
@@ -46,7 +56,7 @@ class Chosen:
 
     @classmethod
     def of(cls, grid: Grid, choices: Choices) -> Chosen:
-        label = None if choices.label is None else grid.chosen([choices.label], "the label column")[0]
+        label = chosen_label(grid, choices.label)
         given = {"drop": choices.dropped, "number": choices.numbers, "category": choices.categories}
         found = [frozenset(grid.chosen(names, f"--{kind}-columns")) for kind, names in given.items()]
         if twice := [k for k, count in Counter(k for columns in found for k in columns).items() if count > 1]:
