@@ -201,3 +201,10 @@ def test_amounts_of_money_are_their_numbers(read):
     euros = [f"{x * 500:,.2f} €".translate(str.maketrans(",.", ".,")) for x in FRACTIONS]
     found = read({"x": euros, "target": euros}, [], ";").record.table
     assert found.columns[0].mean == found.quantity.mean == pytest.approx(500 * np.mean(FRACTIONS))
+
+
+def test_rows_are_encoded_with_the_decimal_mark_that_they_were_fitted_with(read):
+    """Only a column that is left out shows the mark."""
+    found = read({"rate": cycle("0,5"), "x": cycle("1.200", "3.400"), "label": CLASSES}, [], "\t")
+    assert found.record.table.columns[0].mean == 2300 and found.record.layout.decimal == "comma"
+    assert found.dataset.train_x[:2].tolist() == [[-1], [1]]

@@ -11,7 +11,7 @@ from ....kernels.dtypes import Array
 from ...io.refusal import Refusal
 from ..encoding import Category, Encoding, Number
 from ..samples import Report
-from .cells import decimal_mark
+from .cells import Mark, decimal_mark
 from .columns import Column, columns_of
 from .grid import Grid
 from .roles import (
@@ -116,7 +116,9 @@ def _is_quantity(values: Array) -> bool:
     return bool(fractions > max(1, len(values) / 100) or (not is_numbering and 2 * len(distinct) > len(values)))
 
 
-def fit(grid: Grid, columns: Mapping[int, Column], label: int, rows: Array, chosen: Chosen) -> tuple[Roles, Encoding]:
+def fit(
+    grid: Grid, columns: Mapping[int, Column], label: int, rows: Array, chosen: Chosen
+) -> tuple[Roles, Encoding, Mark]:
     """`columns` has all that were not dropped, and `rows` marks the training rows that have a label."""
     roles = {k: _role(grid, k, column, rows, chosen) for k, column in columns.items() if k != label}
     if not any(role == _NUMBER or isinstance(role, Category) for role in roles.values()):
@@ -154,4 +156,4 @@ def fit(grid: Grid, columns: Mapping[int, Column], label: int, rows: Array, chos
     if not features:
         reasons = "".join(f"; left out {grid.title(k)}, {why}" for k, why in sorted(left_out.items())[:5])
         raise Refusal(f"got labels in {grid.title(label)} and nothing beside them to train on{reasons}")
-    return Roles(label, list(features), left_out), Encoding(tuple(features.values()), quantity)
+    return Roles(label, list(features), left_out), Encoding(tuple(features.values()), quantity), mark

@@ -69,6 +69,7 @@ def _samples(
     columns: Mapping[int, Column],
     roles: Roles,
     encoding: Encoding,
+    mark: Mark,
     classes: Collection[str],
     is_new: bool,
     report: Report,
@@ -76,7 +77,6 @@ def _samples(
     """Those that have a label, and a mask of them."""
     labels = label_cells(grid, roles.label)
     check_last_row(grid, 0, list(grid.cells(0)))
-    mark = mark_of(grid, roles.features, encoding, roles.label)
     x = encoded([columns[k] for k in roles.features], encoding, mark, path, report, is_new=is_new)
     if (quantity := encoding.quantity) is None:
         y, has_label = np.array(labels), _present(labels, classes)
@@ -164,13 +164,17 @@ def read(
         if roles is None or encoding is None:
             if not rows.any():
                 raise Refusal(f"got no label in {grid.title(label)} of any training row, expected some")
-            roles, encoding = fit(grid, columns, label, rows, chosen)
-        samples, has_label = _samples(path, grid, columns, roles, encoding, classes, trained.table is not None, report)
+            roles, encoding, mark = fit(grid, columns, label, rows, chosen)
+        else:
+            mark = mark_of(grid, roles.features, encoding, label)
+        samples, has_label = _samples(
+            path, grid, columns, roles, encoding, mark, classes, trained.table is not None, report
+        )
         if not has_label[~held].any() or (held.any() and not has_label[held].any()):
             raise Refusal(
                 f"got {has_label.sum():,} row(s) with a label, expected some to train on and some to hold out"
             )
-        sets, mark = [samples], mark_of(grid, roles.features, encoding, label)
+    sets = [samples]
     if test_path and test:
         with naming(str(test_path)):
             settle_doubts(test, test_path, report)
@@ -178,7 +182,8 @@ def read(
             assert in_test is not None
             test = with_mark_of(grid, mark, test)
             columns = columns_of(test, [in_test.label, *in_test.features])
-            sets.append(_samples(test_path, test, columns, in_test, encoding, classes, True, report)[0])
+            test_mark = mark_of(test, in_test.features, encoding, in_test.label)
+            sets.append(_samples(test_path, test, columns, in_test, encoding, test_mark, classes, True, report)[0])
             if not len(sets[1].y):
                 raise Refusal(f"got no number in {test.title(in_test.label)}, expected a quantity as the label")
     _say(path, grid, roles, encoding, samples, report)
